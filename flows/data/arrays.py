@@ -1,0 +1,173 @@
+"""Memory-mapping .npy and .npz files. Nothing here unpickles, and nothing reads a file whole."""
+
+import contextlib
+import math
+import mmap
+import shutil
+import struct
+import tempfile
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from flows.data.options import Split
+from flows.errors import FlowsError, unknown
+
+NPY_MAGIC = b"\x93NUMPY"
+ZIP_MAGIC = b"PK\x03\x04"
+MAX_UNPACKED_BYTES = 256 << 30
+
+_SPLIT_WORDS = {"train": ("train", "trx"), "valid": ("val", "vax", "test", "tex")}  # in order of preference
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def could_be_images(self) -> bool:
+        """False for labels (one-hot too), means and the like."""
+        if self.dtype.kind not in "biuf":
+            return False
+        return len(self.shape) in (3, 4) or (len(self.shape) == 2 and flat_shape(self.shape[1]) is not None)
+
+
+def flat_shape(values: int) -> tuple[int, int, int] | None:
+    """The square image, at least 8x8 and grey or colour, that has this many values."""
+    for channels in (3, 1):
+        side = math.isqrt(values // channels)
+        if side >= 8 and side * side * channels == values:
+            return side, side, channels
+    return None
+
+
+def read_header(file: IO[bytes], name: object) -> Header:
+    """Read the header of an .npy stream, leaving it at the first value."""
+    try:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        header = Header(*read(file))
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        raise FlowsError(f"{name} has a damaged .npy header: copy or prepare it again") from error
+    if min(header.shape, default=0) < 0:
+        raise FlowsError(f"{name} has a damaged .npy header: copy or prepare it again")
+    return header
+
+
+def map_array(file: IO[bytes], header: Header, name: object) -> np.ndarray:
+    """The array whose values start at the current position of a file on disk. It outlives `file`."""
+    if header.dtype.kind not in "biuf":
+        raise FlowsError(f"{name} holds dtype {header.dtype}, not pixels: save one uint8 array [N, H, W, C]")
+    offset, memory = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if len(memory) - offset < header.nbytes:
+        raise FlowsError(
+            f"{name} is cut off: it has {len(memory) - offset:,} of the {header.nbytes:,} bytes that its "
+            "header promises; copy or prepare it again"
+        )
+    if not header.fortran_order:
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_RANDOM)  # rows are read shuffled, so reading ahead only wastes the disk
+    order: Any = "F" if header.fortran_order else "C"
+    return np.ndarray(header.shape, header.dtype, memory, offset, order=order)
+
+
+def spool(stream: IO[bytes]) -> IO[bytes]:
+    """The rest of `stream` in a nameless temporary file, which can be mapped and sought in."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        shutil.copyfileobj(stream, file, 1 << 20)
+        file.seek(0)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def npz_headers(archive: zipfile.ZipFile, name: object) -> dict[str, Header]:
+    headers = {}
+    for member in archive.namelist():
+        if member.endswith(".npy"):
+            with archive.open(member) as file:
+                headers[member.removesuffix(".npy")] = read_header(file, f"{name}: {member}")
+    return headers
+
+
+def split_key(headers: dict[str, Header], split: Split) -> str | None:
+    """The one array of images whose name says that it is this split, such as Keras's `x_test`."""
+    for word in _SPLIT_WORDS[split]:
+        keys = [key for key in _image_keys(headers) if word in key.lower()]
+        if keys:
+            return keys[0] if len(keys) == 1 else None
+    return None
+
+
+def _image_keys(headers: dict[str, Header]) -> list[str]:
+    keys = [key for key, header in headers.items() if header.could_be_images]
+    keys = [key for key in keys if len(headers[key].shape) > 2] or keys
+    return [key for key in keys if key != "mean"]
+
+
+def choose_key(headers: dict[str, Header], name: object, split: Split | None, key: str | None) -> str:
+    """Which array of an .npz file to read: the one asked for, the split's, or the only images."""
+    if key is not None:
+        if key not in headers:
+            raise FlowsError(f"{name}: {unknown('--array-key', key, headers)}")
+        return key
+    if not headers:
+        raise FlowsError(f"{name} holds no arrays: convert it with `flows prepare`")
+    keys = _image_keys(headers) or list(headers)
+    chosen = keys[0] if len(keys) == 1 else split and split_key(headers, split)
+    if not chosen:
+        raise FlowsError(f"{name} holds several arrays ({', '.join(keys[:8])}): pick one with --array-key")
+    return chosen
+
+
+def open_array(path: Path, split: Split, key: str | None) -> np.ndarray:
+    """Map an .npy file, or one array of an .npz file, whatever the file is called."""
+    try:
+        with open(path, "rb") as file:
+            magic = file.read(len(NPY_MAGIC))
+            file.seek(0)
+            if magic == NPY_MAGIC:
+                return map_array(file, read_header(file, path), path)
+            if magic.startswith(ZIP_MAGIC):
+                return _open_npz(file, path, split, key)
+    except OSError as error:
+        raise FlowsError(f"cannot read {path}: {error.strerror or error}") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise FlowsError(f"{path} is damaged or cut off ({error}): copy or save it again") from error
+    if not magic:
+        raise FlowsError(f"{path} is empty: copy or prepare it again")
+    raise FlowsError(f"{path} is not an .npy or .npz file: convert it with `flows prepare`")
+
+
+def _open_npz(file: IO[bytes], path: Path, split: Split, key: str | None) -> np.ndarray:
+    with zipfile.ZipFile(file) as archive:
+        member = archive.getinfo(choose_key(npz_headers(archive, path), path, split, key) + ".npy")
+        if member.compress_type == zipfile.ZIP_STORED:
+            file.seek(member.header_offset + 26)  # the lengths of the name and the extra field
+            file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+            return map_array(file, read_header(file, path), path)
+        if member.file_size > MAX_UNPACKED_BYTES:
+            raise FlowsError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB: save it as .npy")
+        with archive.open(member) as packed, spool(packed) as unpacked:
+            return map_array(unpacked, read_header(unpacked, path), path)
+
+
+def holds_split(path: Path, split: Split) -> bool:
+    """Whether `path` is an .npz file with an array named for this split, beside another split's."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            headers = npz_headers(archive, path)
+    except (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+        return False
+    return len(_image_keys(headers)) > 1 and split_key(headers, split) is not None

@@ -1,0 +1,115 @@
+"""From arrays as people save them to uint8 [N, H, W, C], without guessing where a guess could be wrong."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from flows.data.arrays import flat_shape
+from flows.data.options import Layout, PixelRange
+from flows.errors import FlowsError
+
+log = logging.getLogger("flows")
+
+# pixel = value * gain + offset. Floats are scaled in several ways (k/255, k/256, (k + 1/2)/256), and reading
+# one as another shifts half of the levels by one. The first entry that gives whole numbers is the one.
+_GRIDS: dict[PixelRange, list[tuple[float, float]]] = {
+    "8bit": [(1, 0)],
+    "5bit": [(8, 0)],
+    "unit": [(255, 0), (256, 0), (256, -0.5)],
+    "signed": [(127.5, 127.5), (128, 128), (128, 127.5)],
+}
+_TOLERANCE = 0.1  # in levels; float16 is off by up to 0.07
+
+
+def channels_last(array: np.ndarray, layout: Layout | None, name: object) -> np.ndarray:
+    """A view of `array` as [N, H, W, C]."""
+    found = f"{name} has shape {array.shape}"
+    if array.ndim in (2, 3, 4) and array.size == 0:
+        raise FlowsError(f"{found}, so it holds no images")
+    if array.ndim == 2 and (shape := flat_shape(array.shape[1])):
+        if layout is None:
+            raise FlowsError(
+                f"{found}: if each row is an image, pass --layout nchw (planar, as CIFAR) or --layout nhwc"
+            )
+        array = array.reshape(len(array), *(shape if layout == "nhwc" else shape[::-1]))
+    if array.ndim == 3:
+        if array.shape[2] in (1, 3) and layout is None:
+            raise FlowsError(f"{found}, which looks like a single image: save images as [N, H, W, C]")
+        return array[..., None]
+    if array.ndim != 4:
+        raise FlowsError(f"{found}: save images as [N, H, W, C], [N, C, H, W] or [N, H, W]")
+    if layout is None and array.shape[3] not in (1, 3):
+        if array.shape[1] not in (1, 3):
+            raise FlowsError(
+                f"{found}, with no axis of 1 or 3 channels: save [N, H, W, 3] (without alpha), or pass "
+                "--layout nhwc or --layout nchw if that many channels are meant"
+            )
+        layout = "nchw"
+    return array.transpose(0, 2, 3, 1) if layout == "nchw" else array
+
+
+@dataclass(frozen=True)
+class Scale:
+    """pixel = value * gain + offset, which must be a whole number from 0 to 255."""
+
+    pixel_range: PixelRange = "8bit"
+    gain: float = 1
+    offset: float = 0
+    rounds: bool = False
+
+    def pixels(self, values: np.ndarray) -> np.ndarray | None:
+        """`values` as C-ordered uint8, or None if some do not fit this scale."""
+        if values.dtype == np.uint8 and self.pixel_range == "8bit":
+            return np.ascontiguousarray(values)
+        with np.errstate(over="ignore", invalid="ignore"):
+            exact = values.astype(np.float32) * np.float32(self.gain) + np.float32(self.offset)
+            whole = np.rint(exact)
+            fits = (whole >= 0) & (whole <= 255) & (self.rounds | (np.abs(exact - whole) <= _TOLERANCE))
+        return np.ascontiguousarray(whole, np.uint8) if fits.all() else None
+
+    def convert(self, values: np.ndarray, name: object) -> np.ndarray:
+        pixels = self.pixels(values)
+        if pixels is None:
+            raise FlowsError(
+                f"{name} has values that are not {self.pixel_range} pixels (among some from "
+                f"{float(values.min()):g} to {float(values.max()):g}): mend the array, or check --pixel-range"
+            )
+        return pixels
+
+
+def find_scale(sample: np.ndarray, declared: PixelRange | None, name: object) -> Scale:
+    """The scale of an array, judged by a sample of its rows [n, H, W, C]."""
+    low, high = float(sample.min()), float(sample.max())
+    if not np.isfinite([low, high]).all():
+        raise FlowsError(f"{name} holds NaN or infinite values, which are not pixels: mend the array")
+    found = f"{name} holds {sample.dtype.name} values from {low:g} to {high:g}"
+
+    def fits(scale: Scale) -> bool:
+        return all(scale.pixels(rows) is not None for rows in np.array_split(sample, 16))
+
+    if declared is None:
+        if low >= 0 and 0 < high <= 1:
+            raise FlowsError(f"{found}: pass --pixel-range unit if 1 is white (8bit if 255 is)")
+        if -1 <= low < 0 and high <= 1:
+            raise FlowsError(f"{found}: pass --pixel-range signed if -1 is black and 1 is white")
+        if low < 0 or high > 255:
+            raise FlowsError(f"{found}, outside 0 to 255: save the 8-bit pixels, before any normalisation")
+        if not fits(Scale()):
+            raise FlowsError(
+                f"{found} that are not whole numbers: save the 8-bit pixels, or pass --pixel-range 8bit "
+                "to round these"
+            )
+        if 0 < high < 32:
+            raise FlowsError(
+                f"{found}, all below 32, so it is probably 5-bit already: pass --pixel-range 5bit if so, "
+                "or --pixel-range 8bit if these are dark 8-bit images"
+            )
+        return Scale()
+    for gain, offset in _GRIDS[declared]:
+        if fits(scale := Scale(declared, gain, offset)):
+            return scale
+    if declared != "5bit" and fits(scale := Scale(declared, *_GRIDS[declared][0], rounds=True)):
+        log.warning("%s has values between the 256 levels; they are rounded to the nearest", name)
+        return scale
+    raise FlowsError(f"{found}, which do not fit --pixel-range {declared}: change or drop that flag")

@@ -1,0 +1,123 @@
+"""Where images came from, and whether two sets are the same.
+
+A *record* is the small JSON file that `flows prepare` writes beside an array. An *identity* is what
+checkpoints and results keep of a set: count, shape, a fingerprint of a sample of its rows, and the record.
+"""
+
+import hashlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flows.errors import unknown
+
+log = logging.getLogger("flows")
+
+Identity = dict[str, Any]
+
+SAMPLE_ROWS = 1024
+VAN_DEN_OORD, CHRABASZCZ, UNKNOWN = "van-den-oord", "chrabaszcz", "unknown"
+VERSIONS = (VAN_DEN_OORD, CHRABASZCZ, UNKNOWN)
+MAX_RECORD_BYTES = 1 << 16
+
+
+def parse_version(text: str) -> str:
+    """One of VERSIONS, from any usual spelling: "van den Oord", "oord", "Chrabaszcz"."""
+    letters = re.sub("[^a-z]", "", text.lower())
+    for version in VERSIONS:
+        if letters in (version.replace("-", ""), version.split("-")[-1]):
+            return version
+    raise unknown("data version", text, VERSIONS)
+
+
+def sample_rows(count: int) -> np.ndarray:
+    """The evenly spaced rows, first and last among them, that start-up reads."""
+    return np.linspace(0, count - 1, min(count, SAMPLE_ROWS)).astype(np.int64)
+
+
+def fingerprint(count: int, sample: np.ndarray) -> str:
+    """A hash of the count, the shape and the sampled pixels; so of no path, date or storage detail."""
+    digest = hashlib.sha256(json.dumps([count, *sample.shape[1:]]).encode())
+    digest.update(np.ascontiguousarray(sample).data)
+    return digest.hexdigest()[:32]
+
+
+def sketch(sample: np.ndarray) -> str:
+    """Hashes of the first image and of the seven with the least hashes, which reordering does not change.
+
+    Two sets with a hash in common have an image in common. Blank images prove nothing, and are left out.
+    """
+    hashes = [hashlib.sha256(row.tobytes()).hexdigest()[:12] for row in sample if (row != row[0, 0]).any()]
+    return " ".join(hashes[:1] + sorted(set(hashes))[:7])
+
+
+def record_path(path: Path) -> Path:
+    return path.with_name(path.name + ".json")
+
+
+def read_record(path: Path, expected_fingerprint: str) -> dict[str, Any] | None:
+    """The record of the array at `path`, if it has one that describes these very images."""
+    places = (record_path(path), record_path(path.resolve()))  # the array may be a link
+    place = next((place for place in places if place.exists()), None)
+    if place is None:
+        return None
+    try:
+        with open(place, "rb") as file:
+            record = json.loads(file.read(MAX_RECORD_BYTES))
+        json.dumps(record, allow_nan=False)  # results will carry it
+        if record["fingerprint"] == expected_fingerprint and record["version"] in VERSIONS:
+            return record
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        pass
+    log.warning("ignoring %s, which does not describe %s; `flows prepare` writes a new one", place, path.name)
+    return None
+
+
+def declared_identity(version: str) -> Identity:
+    """The identity of data that is known only by the user's word for its version."""
+    record = {"version": parse_version(version), "version_from": "declared"}
+    return {"count": None, "shape": None, "fingerprint": None, "record": record}
+
+
+def version_of(identity: Identity | None) -> str:
+    return ((identity or {}).get("record") or {}).get("version", UNKNOWN)
+
+
+def same_data(a: Identity | None, b: Identity | None) -> bool:
+    """Whether both are the same images in the same order, as far as their samples show."""
+    if not a or not b or not a.get("fingerprint"):
+        return False
+    hashes = {(identity.get("record") or {}).get("sha256") for identity in (a, b)} - {None}
+    return a["fingerprint"] == b.get("fingerprint") and len(hashes) <= 1
+
+
+def _overlap(a: Identity, b: Identity) -> bool:
+    (file_a, rows_a), (file_b, rows_b) = (
+        (side.get("part_of") or side.get("fingerprint"), side.get("rows") or [0, side.get("count")])
+        for side in (a, b)
+    )
+    if file_a and file_a == file_b:
+        return max(rows_a[0], rows_b[0]) < min(rows_a[1], rows_b[1])
+    return bool(set(a.get("sketch", "").split()) & set(b.get("sketch", "").split()))
+
+
+def provenance_warnings(trained_on: Identity | None, evaluated_on: Identity) -> list[str]:
+    """The reasons why a score on `evaluated_on` is not the held-out score that a reader would expect."""
+    if not trained_on:
+        return []
+    warnings = []
+    if same_data(trained_on, evaluated_on):
+        warnings.append("these images are the model's training data, so the score is not a held-out one")
+    elif _overlap(trained_on, evaluated_on):
+        warnings.append("these images overlap the model's training data, so the score is not a held-out one")
+    trained, evaluated = version_of(trained_on), version_of(evaluated_on)
+    if trained != evaluated and UNKNOWN not in (trained, evaluated):
+        warnings.append(
+            f"the model was trained on the {trained} version of ImageNet, but these images are the "
+            f"{evaluated} version; scores on the two are not comparable"
+        )
+    return warnings
