@@ -1,0 +1,12 @@
+"""Ranks working together: the only place that knows MPI, Horovod or a TensorFlow strategy.
+
+Importing this package loads neither TensorFlow nor MPI.
+"""
+
+from flows.distributed.group import Group
+from flows.distributed.jobs import job
+from flows.distributed.lock import FolderLock, is_locked
+from flows.distributed.options import ClusterOptions
+from flows.distributed.signals import EXIT_STOPPED, StopSignals
+
+__all__ = ["EXIT_STOPPED", "ClusterOptions", "FolderLock", "Group", "StopSignals", "is_locked", "job"]

@@ -1,0 +1,105 @@
+"""What the rest of the package sees of a cluster."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from flows.errors import FlowsError
+
+if TYPE_CHECKING:
+    from flows.backend import tf
+
+T = TypeVar("T")
+
+
+class Group:
+    """The ranks of a job. This class is a job of one process; `MpiGroup` is one of several.
+
+    Every method but `share` is collective: all ranks must call it, in the same order.
+    """
+
+    rank = 0
+    size = 1
+    local_rank = 0  # among the ranks of this host
+    local_size = 1
+    engine = "none"
+    device = "CPU"  # in words, for people
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this is rank 0, which alone reads and writes checkpoints and results."""
+        return self.rank == 0
+
+    def broadcast(self, value: T) -> T:
+        """The chief's `value`, which must be picklable."""
+        return value
+
+    def gather(self, value: T) -> list[T] | None:
+        """Every rank's `value` in rank order, on the chief; None elsewhere."""
+        return [value]
+
+    def allgather(self, value: T) -> list[T]:
+        """Every rank's `value` in rank order."""
+        return [value]
+
+    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        """The elementwise sum over ranks of a flat tensor."""
+        return tensor
+
+    def broadcast_array(self, array: np.ndarray | None) -> np.ndarray:
+        """The chief's `array`, of any size. The other ranks may pass None."""
+        assert array is not None
+        return array
+
+    def gather_arrays(self, array: np.ndarray) -> np.ndarray | None:
+        """The ranks' arrays joined along axis 0, where their lengths may differ; None except on the chief."""
+        return array
+
+    def share(self, count: int) -> range:
+        """This rank's contiguous part of `range(count)`. Lengths differ by at most one, and may be zero."""
+        each, extra = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
+
+    def on_chief(self, function: Callable[[], T]) -> T:
+        """Call `function` on the chief alone. Every rank gets its result, or its FlowsError."""
+        result: Any = None
+        if self.is_chief:
+            try:
+                result = function()
+            except FlowsError as error:
+                self.broadcast((None, str(error)))
+                raise
+        result, message = self.broadcast((result, None))
+        if message is not None:
+            raise FlowsError(message)
+        return result
+
+    def require_same(self, what: str, value: Any) -> None:
+        """Raise a FlowsError on every rank, naming the difference, unless all pass the same JSON `value`."""
+        first, *others = self.allgather(_leaves(value))
+        for rank, other in enumerate(others, start=1):
+            differences = [
+                f"{key or 'it'} is {first.get(key, 'absent')} on rank 0 but {other.get(key, 'absent')} "
+                f"on rank {rank}"
+                for key in first | other
+                if first.get(key) != other.get(key)
+            ]
+            if differences:
+                raise FlowsError(
+                    f"the ranks differ in {what}: {'; '.join(differences[:4])}. "
+                    "Every rank needs the same command, files, software and kind of device"
+                )
+
+
+def _leaves(value: Any, path: str = "") -> dict[str, str]:
+    """Nested dictionaries as {"a.b": JSON text}."""
+    if not isinstance(value, dict):
+        return {path: json.dumps(value, sort_keys=True, default=str)}
+    return {
+        leaf: text
+        for key, item in value.items()
+        for leaf, text in _leaves(item, f"{path}.{key}" if path else str(key)).items()
+    }

@@ -1,0 +1,40 @@
+"""Turning a request to stop into a flag that the training loop reads."""
+
+import signal
+import threading
+import time
+from typing import Any, Self
+
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the run was saved, and the same command continues it
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_ECHO = 2.0  # seconds within which a second SIGINT is a launcher's copy of the first
+
+
+class StopSignals:
+    """Within the block, SIGTERM, SIGUSR1 and SIGINT only set `received`, on the rank that gets them.
+
+    The ranks agree to stop by passing `received` to a collective. Pressing Ctrl-C again, two seconds or
+    more later, interrupts at once. Outside the main thread, where Python handles no signals, it does nothing.
+    """
+
+    def __init__(self) -> None:
+        self.received = False
+        self._interrupted_at: float | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        self.received = True
+        if number == signal.SIGINT:
+            if self._interrupted_at is None:
+                self._interrupted_at = time.monotonic()
+            elif time.monotonic() - self._interrupted_at > _ECHO:
+                raise KeyboardInterrupt
