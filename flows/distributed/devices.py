@@ -38,7 +38,8 @@ def claim_devices(local_rank: int) -> Claim:
         if allowed not in ("", "-1") and not tf.config.list_physical_devices("GPU") and _installed_gpus():
             log.warning(
                 "this host has an NVIDIA GPU that TensorFlow cannot use, so the CPU does the work: "
-                "install the `cuda` extra (pip install '.[cuda]'); TF_CPP_MIN_LOG_LEVEL=0 shows what is missing"
+                "install the `cuda` extra (pip install '.[cuda]'); "
+                "TF_CPP_MIN_LOG_LEVEL=0 shows what is missing"
             )
         return Claim(cores)
     gpus = tf.config.get_visible_devices("GPU")

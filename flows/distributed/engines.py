@@ -72,7 +72,10 @@ class Engine:
 
 
 class TensorFlowEngine(Engine):
-    """Sums by `tf.distribute`: NCCL between GPUs, a ring over gRPC between CPUs."""
+    """Sums by `tf.distribute`: NCCL between GPUs, a ring over gRPC between CPUs.
+
+    TensorFlow's server listens on every interface, whatever address it is given.
+    """
 
     name = "tensorflow"
 
@@ -98,7 +101,8 @@ class TensorFlowEngine(Engine):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
 
         def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
-            return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
+            placed = tf.identity(tensor)  # on this replica's device
+            return tf.distribute.get_replica_context().all_reduce("SUM", placed)
 
         # In a graph, because tf.distribute uses NCCL only there.
         self._sum = tf.function(lambda tensor: strategy.run(all_reduce, (tensor,)), autograph=False)

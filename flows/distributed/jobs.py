@@ -10,7 +10,6 @@ from flows.distributed.devices import claim_devices
 from flows.distributed.group import Group
 from flows.distributed.launcher import find_launch, wait_for_all_ranks_to_start
 from flows.distributed.options import ClusterOptions, EngineName
-from flows.distributed.watchdog import PATIENCE
 from flows.errors import FlowsError
 from flows.version import __version__
 
@@ -36,11 +35,10 @@ def job(options: ClusterOptions | None = None) -> Iterator[Group]:
         yield _current
         return
     options = options or ClusterOptions()
-    # Loading TensorFlow holds the interpreter lock, and with it the heartbeat, for seconds at a time.
-    with connect(max(options.stall_timeout, PATIENCE)) as group:
-        _set_up(group, options)
-        if _world is not None:
-            _world.watchdog.timeout = options.stall_timeout
+    with connect(options.stall_timeout) as group:
+        # Loading TensorFlow holds the interpreter lock, and with it the heartbeat, for seconds at a time.
+        with _world.watchdog.patient() if _world else contextlib.nullcontext():
+            _set_up(group, options)
         _current = group
         try:
             yield group
@@ -54,7 +52,7 @@ def connect(stall_timeout: float) -> Iterator[Group]:
     global _world
     launch = find_launch()
     if _world is None and launch is not None and launch.size != 1:
-        comm = wait_for_all_ranks_to_start(launch, max(stall_timeout, PATIENCE))
+        comm = wait_for_all_ranks_to_start(launch, stall_timeout)
         if comm.size > 1:
             from flows.distributed.mpi import MpiGroup
 
@@ -70,6 +68,18 @@ def connect(stall_timeout: float) -> Iterator[Group]:
             yield _world
     finally:
         log.setLevel(level)
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Around a whole command: pass an error raised before its `job` on to the ranks that wait there."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if _world is not None or (isinstance(error, SystemExit) and not error.code):
+            raise
+        with connect(ClusterOptions.stall_timeout):
+            raise
 
 
 def _set_up(group: Group, options: ClusterOptions) -> None:

@@ -15,7 +15,7 @@ import time
 import traceback
 import zlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 from mpi4py import MPI
@@ -33,6 +33,7 @@ T = TypeVar("T")
 log = logging.getLogger("flows")
 
 _GRACE = 8.0  # seconds that a failed rank waits for the others, before it has them killed
+_STAGGER = 4.0  # seconds over which failed ranks take turns to do so: the first is the only one heard
 _SPIN = 0.002  # seconds of waiting before the first sleep
 
 
@@ -95,7 +96,7 @@ class MpiGroup(Group):
             try:
                 yield
             except BaseException as error:  # the others are in mid-transfer, and will come to no meeting
-                abort(self.comm, self._describe(error))
+                self._abort(error)
 
     @contextlib.contextmanager
     def guarded(self, stall_timeout: float) -> Iterator[None]:
@@ -133,18 +134,17 @@ class MpiGroup(Group):
 
     def _wait(self, request: MPI.Request, error: BaseException | None) -> None:
         start = time.monotonic()
-        deadline = _GRACE * (1 + self.rank / self.size)  # staggered, so that one of many failures is shown
         try:
             while not request.Test():
                 waited = time.monotonic() - start
-                if error is not None and waited > deadline:
-                    abort(self.comm, self._describe(error))
+                if error is not None and waited > _GRACE:
+                    self._abort(error)
                 if waited < _SPIN:
                     os.sched_yield()
                 else:
                     time.sleep(min(waited / 50, 0.01))
         except BaseException as interruption:  # a meeting cannot be left half-way
-            abort(self.comm, self._describe(interruption))
+            self._abort(interruption)
 
     def _judge(self, action: str, error: BaseException | None) -> BaseException:
         """The exception that this rank raises. The first rank that failed shows it, or else the chief."""
@@ -170,17 +170,19 @@ class MpiGroup(Group):
         error.add_note(f"(on {self.names[first]})")
         return error
 
-    def _describe(self, error: BaseException) -> str:
+    def _abort(self, error: BaseException) -> NoReturn:
+        time.sleep(_STAGGER * self.rank / self.size)
         expected = isinstance(error, FlowsError | KeyboardInterrupt)
         text = _summary(error) if expected else "".join(traceback.format_exception(error)).rstrip()
-        return f"{self.names[self.rank]}: {text}"
+        abort(self.comm, f"{self.names[self.rank]}: {text}")
 
     def _leave(self) -> None:
         """Tell ranks that go on to another job that this one will not join them."""
         while not MPI.Is_finalized():
             self._verdict = None
             with contextlib.suppress(FlowsError):
-                return self._meet("end of the program")
+                self._meet("end of the program")
+                break
 
     @staticmethod
     def _hide_repeated_errors() -> None:

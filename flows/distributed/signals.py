@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: the run was saved, and the same command continues it
@@ -15,9 +16,11 @@ class StopSignals:
 
     The ranks agree to stop by passing `received` to a collective. Pressing Ctrl-C again, two seconds or
     more later, interrupts at once. Outside the main thread, where Python handles no signals, it does nothing.
+    `notify` is called with the number of the first signal.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, notify: Callable[[int], None] = lambda number: None) -> None:
+        self._notify = notify
         self.received = False
         self._interrupted_at: float | None = None
         self._previous: dict[int, Any] = {}
@@ -32,7 +35,9 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        self.received = True
+        first, self.received = not self.received, True
+        if first:
+            self._notify(number)
         if number == signal.SIGINT:
             if self._interrupted_at is None:
                 self._interrupted_at = time.monotonic()

@@ -6,11 +6,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from flows.distributed.signals import STOP_SIGNALS
+from flows.distributed.launcher import library_name
+from flows.distributed.signals import StopSignals
 from flows.errors import FlowsError
 
 _PR_SET_PDEATHSIG = 1
@@ -31,6 +31,7 @@ def run_ranks(count: int, arguments: Sequence[str]) -> int:
     mpiexec = find_mpiexec()
     if mpiexec is None:
         raise FlowsError("--ranks needs mpiexec: load your cluster's MPI module, or run `pip install mpich`")
+    open_mpi = library_name().startswith("Open MPI")
     prctl = getattr(ctypes.CDLL(None), "prctl", None)  # on Linux: the ranks die if this process is killed
     launcher = subprocess.Popen(
         [mpiexec, "-n", str(count), "--bind-to", "none", sys.executable, *arguments],
@@ -39,15 +40,10 @@ def run_ranks(count: int, arguments: Sequence[str]) -> int:
         start_new_session=True,  # Ctrl-C reaches the launcher only through us
         preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
     )
-
-    def forward(number: int, frame: object) -> None:
-        launcher.send_signal(number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if in_main_thread}
-    try:
-        code = launcher.wait()
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    # Open MPI's launcher kills its ranks a second after SIGTERM or SIGINT, but passes SIGUSR1 on.
+    with StopSignals(lambda number: launcher.send_signal(signal.SIGUSR1 if open_mpi else number)):
+        try:
+            code = launcher.wait()
+        finally:
+            launcher.kill()  # after a second Ctrl-C; the ranks do not outlive their launcher
     return code if code >= 0 else 128 - code

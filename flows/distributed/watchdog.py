@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 log = logging.getLogger("flows")
 
-PATIENCE = 120.0  # the least timeout, in seconds, for starting up and for one transfer
+_PATIENCE = 120.0  # the least timeout, in seconds, for starting up and for one transfer
 _TICK = 0.2  # seconds between heartbeats
 
 
@@ -32,7 +32,7 @@ class Watchdog(threading.Thread):
 
     def __init__(self, comm: Any, names: list[str], timeout: float) -> None:
         super().__init__(name="flows-watchdog", daemon=True)
-        self.timeout = timeout
+        self._timeout = timeout
         self._comm, self._names = comm, names
         self._finished = threading.Event()
         self._transfer: object = None  # a token for the transfer under way
@@ -40,6 +40,15 @@ class Watchdog(threading.Thread):
     def finish(self) -> None:
         self._finished.set()
         self.join()
+
+    @contextlib.contextmanager
+    def patient(self) -> Iterator[None]:
+        """Allow a longer silence within the block."""
+        usual, self._timeout = self._timeout, max(self._timeout, _PATIENCE)
+        try:
+            yield
+        finally:
+            self._timeout = usual
 
     @contextlib.contextmanager
     def transfer(self) -> Iterator[None]:
@@ -70,16 +79,16 @@ class Watchdog(threading.Thread):
             silence += tick
             while not heard_goodbye and comm.iprobe(watched):
                 silence, heard_goodbye = 0.0, not comm.recv(source=watched)
-            if silence > self.timeout and not heard_goodbye:
+            if silence > self._timeout and not heard_goodbye:
                 abort(
                     comm,
-                    f"{self._names[watched]} has been silent for {self.timeout:g} s (--stall-timeout): "
+                    f"{self._names[watched]} has been silent for {self._timeout:g} s (--stall-timeout): "
                     "it is stopped, or its host or network is down. Ending the job",
                 )
             transferring = transferring + tick if transfer and transfer is self._transfer else 0.0
             transfer = self._transfer
             # Later than a silent rank, which is the better explanation, and on one rank before the next.
-            if transferring > max(self.timeout, PATIENCE) + 5 + comm.rank:
+            if transferring > max(self._timeout, _PATIENCE) + 5 + comm.rank:
                 abort(
                     comm,
                     f"every rank is alive, but a transfer between them has hung for {transferring:.0f} s "
