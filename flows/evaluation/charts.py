@@ -1,0 +1,64 @@
+"""The report's charts, as SVG. They are drawn without pyplot, so they need no display and change no state."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+MAX_POINTS = 2000
+
+
+def learning_curves(series: Mapping[str, np.ndarray]) -> bytes:
+    """One line for each array of (step, bits/dim) rows. Long ones are averaged over neighbouring rows."""
+    axes = _axes("step", "bits/dim", width=10)
+    for label, points in series.items():
+        if len(points) > MAX_POINTS:
+            points = np.array([block.mean(axis=0) for block in np.array_split(points, MAX_POINTS)])
+        axes.plot(*points.T, label=label, linewidth=1.2, marker="o" if len(points) < 40 else "", markersize=3)
+    values = np.concatenate([points[:, 1] for points in series.values()])
+    low, usual = values.min(), np.quantile(values, 0.9)
+    if values.max() > (top := low + 3 * (usual - low)) > low:  # the first steps would flatten all the rest
+        axes.set_ylim(low - 0.05 * (top - low), top)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def bound_against_k(curve: Sequence[Mapping[str, Any]]) -> bytes:
+    axes = _axes("importance samples, K", "bits/dim")
+    draws = [point["iw_samples"] for point in curve]
+    axes.plot(draws, np.array([point["bpd"] for point in curve], float), marker="o", markersize=4)
+    axes.set_xscale("log", base=2)
+    ticks = draws[:: -1 if len(draws) <= 9 else -2]
+    axes.set_xticks(ticks, [str(tick) for tick in ticks])
+    axes.minorticks_off()
+    return _svg(axes)
+
+
+def histogram(bpd: np.ndarray) -> bytes:
+    """Of the finite values in `bpd`."""
+    axes = _axes("bits/dim", "images")
+    finite = bpd[np.isfinite(bpd)].round(6)  # numpy cannot cut a range of a few rounding errors into bins
+    axes.hist(finite, bins=int(np.clip(np.sqrt(len(finite)), 8, 80)), edgecolor="white", linewidth=0.4)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    return _svg(axes)
+
+
+def _axes(x_label: str, y_label: str, width: float = 5) -> Axes:
+    axes = Figure(figsize=(width, 3.2), layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.ticklabel_format(useOffset=False)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _svg(axes: Axes) -> bytes:
+    assert isinstance(axes.figure, Figure)
+    buffer = io.BytesIO()
+    axes.figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return buffer.getvalue()

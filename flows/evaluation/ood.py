@@ -1,0 +1,169 @@
+"""Out-of-distribution scores. Each is in bits/dim, and higher means more foreign.
+
+    likelihood          the model's bound
+    likelihood_ratio    minus the bound of a second, more general model (Ren et al. 2019)
+    compression         minus the size of the image as a PNG (Serrà et al. 2020)
+
+Plain likelihood favours simple images, whatever the model was trained on; the other two correct for that.
+"""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+from scipy import stats
+
+from flows.checkpoints.load import Constructor, load_shared
+from flows.data.options import Split
+from flows.data.store import ArrayOptions, ImageSet, provenance_warnings
+from flows.distributed import Group, job
+from flows.errors import FlowsError
+from flows.evaluation.inputs import Data, chunks, first_rows, open_for
+from flows.evaluation.options import EvaluationOptions
+from flows.evaluation.outputs import check_files, write_columns
+from flows.evaluation.scoring import score_all
+from flows.evaluation.sums import bound
+from flows.files import PathLike, write_json
+from flows.models.model import Model
+from flows.version import __version__
+
+log = logging.getLogger("flows")
+
+_PNG_FRAME = 57  # bytes of signature, header and chunk framing, which say nothing about the image
+
+
+@dataclass(frozen=True)
+class Separation:
+    """How well one score tells the two sets apart."""
+
+    auroc: float
+    """The chance that a foreign image scores above a familiar one: 1 is perfect, below 0.5 is backwards."""
+    auroc_stderr: float | None
+    familiar_mean: float
+    foreign_mean: float
+
+
+@dataclass(frozen=True)
+class Detection:
+    scores: dict[str, Separation]
+    audit: dict[str, Any]
+    """Which weights, data and settings gave this result."""
+
+    def summary(self) -> str:
+        lines = [f"{'score':<18}{'AUROC':<16}{'mean, --data':>12}{'mean, --other':>15}"]
+        for name, found in self.scores.items():
+            auroc = f"{found.auroc:.3f}" + (
+                "" if found.auroc_stderr is None else f" ± {found.auroc_stderr:.3f}"
+            )
+            lines.append(f"{name:<18}{auroc:<16}{found.familiar_mean:>12.4f}{found.foreign_mean:>15.4f}")
+        counts = f"{self.audit['data']['count']} and {self.audit['other']['count']} images"
+        return "\n".join([*lines, f"{counts}, K = {self.audit['iw_samples']}; means in bits/dim"])
+
+
+def detect(
+    checkpoint: PathLike,
+    data: Data,
+    other: Data,
+    *,
+    reference: PathLike | None = None,
+    iw_samples: int = 1,
+    limit: int | None = None,
+    seed: int = 0,
+    weights: str = "ema",
+    precision: Literal["float32", "float64"] = "float32",
+    json: PathLike | None = None,
+    per_image: PathLike | None = None,
+    flow_constructor: Constructor = None,
+    reference_constructor: Constructor = None,
+    split: Split = "valid",
+    arrays: ArrayOptions | None = None,
+) -> Detection:
+    """How well each score tells the foreign images `other` from `data`. The flags of `flows ood`."""
+    EvaluationOptions(iw_samples, limit, seed, precision).checked()
+    with job() as group:
+        model, stored = load_shared(group, checkpoint, weights, flow_constructor, precision)
+        second, checkpoints = None, [stored.path]
+        if reference is not None:
+            second, described = load_shared(group, reference, weights, reference_constructor, precision)
+            checkpoints.append(described.path)
+            if (second.shape, second.levels) != (model.shape, model.levels):
+                raise FlowsError(
+                    f"--reference takes {second.spec.bits}-bit images of shape {second.shape}, but the model "
+                    f"takes {model.spec.bits}-bit ones of shape {model.shape}: a ratio needs the same in both"
+                )
+        sets = {
+            name: first_rows(open_for(model.spec, source, split, arrays or ArrayOptions()), limit)
+            for name, source in {"data": data, "other": other}.items()
+        }
+        inputs = [*checkpoints, *(images.path for images in sets.values())]
+        group.on_chief(lambda: check_files({"--json": json, "--per-image": per_image}, inputs))
+        audit = {
+            "iw_samples": int(iw_samples),
+            "seed": int(seed),
+            "precision": precision,
+            "weights": weights,
+            "weights_hash": model.weights_hash(),
+            "reference_weights_hash": second.weights_hash() if second else None,
+            **{name: images.identity() for name, images in sets.items()},
+            "warnings": provenance_warnings(stored.data, sets["data"].identity()),
+            "version": __version__,
+        }
+        group.require_same("the images and settings", audit)
+        for warning in provenance_warnings(stored.data, sets["data"].identity()):
+            log.warning("--data: %s", warning)
+        familiar, foreign = (
+            _scores(model, second, group, images, iw_samples, seed) for images in sets.values()
+        )
+        result = Detection({name: separation(familiar[name], foreign[name]) for name in familiar}, audit)
+        if group.is_chief and json:
+            write_json(json, {"scores": dataclasses.asdict(result)["scores"], **audit})
+        if group.is_chief and per_image:
+            labels = {
+                "set": [name for name, images in sets.items() for _ in range(len(images))],
+                "index": [row for images in sets.values() for row in range(len(images))],
+            }
+            write_columns(per_image, labels | {name: [*familiar[name], *foreign[name]] for name in familiar})
+        return result
+
+
+def _scores(
+    model: Model, reference: Model | None, group: Group, images: ImageSet, iw_samples: int, seed: int
+) -> dict[str, np.ndarray]:
+    """Each score [N] of `images`, on every rank. The ratio needs a `reference` model."""
+
+    def bits_per_dim(scorer: Model) -> np.ndarray:
+        values = bound(score_all(scorer, group, images, iw_samples, seed), scorer.dims)
+        if len(bad := np.flatnonzero(~np.isfinite(values))):
+            raise FlowsError(
+                f"image {bad[0]} of {images.path} has a non-finite score: try --precision float64"
+            )
+        return values
+
+    scores = {"likelihood": bits_per_dim(model)}
+    if reference is not None:
+        scores["likelihood_ratio"] = scores["likelihood"] - bits_per_dim(reference)
+    levels = (image for rows in chunks(len(images)) for image in model.to_levels(images.read(rows)))
+    scores["compression"] = scores["likelihood"] - np.fromiter(map(compressed_bits_per_dim, levels), float)
+    return scores
+
+
+def compressed_bits_per_dim(image: np.ndarray) -> float:
+    """The size of a uint8 `image` [H, W, C] as a PNG at the highest compression."""
+    planes = image if image.shape[-1] in (1, 3, 4) else image.reshape(len(image), -1)
+    _, png = cv2.imencode(".png", np.ascontiguousarray(planes), [cv2.IMWRITE_PNG_COMPRESSION, 9])
+    return 8 * (len(png) - _PNG_FRAME) / image.size
+
+
+def separation(familiar: np.ndarray, foreign: np.ndarray) -> Separation:
+    """The area under the ROC curve, ties counting half, with DeLong's standard error."""
+    ranks = stats.rankdata(np.concatenate([familiar, foreign]))
+    # For each image, the share of the other set that scores below it.
+    under_familiar = (ranks[: len(familiar)] - stats.rankdata(familiar)) / len(foreign)
+    under_foreign = (ranks[len(familiar) :] - stats.rankdata(foreign)) / len(familiar)
+    error = None
+    if min(len(familiar), len(foreign)) > 1:
+        error = float(np.sqrt(sum(side.var(ddof=1) / len(side) for side in (under_familiar, under_foreign))))
+    return Separation(float(under_foreign.mean()), error, float(familiar.mean()), float(foreign.mean()))

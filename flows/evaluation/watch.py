@@ -1,0 +1,156 @@
+"""Scoring each checkpoint of a run as it appears, from a process of its own."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from flows.checkpoints.load import Constructor, build_model, pack_group
+from flows.checkpoints.store import Checkpoint, list_checkpoints, read_checkpoint
+from flows.data.options import Split
+from flows.data.store import ArrayOptions, open_images
+from flows.distributed import ClusterOptions, Group, StopSignals, is_locked, job
+from flows.errors import FlowsError
+from flows.evaluation.events import EventWriter
+from flows.evaluation.history import read_status
+from flows.evaluation.options import EvaluationOptions, require_not_negative
+from flows.evaluation.outputs import check_files
+from flows.evaluation.result import Evaluation, read_evaluation
+from flows.evaluation.run import Evaluator, Stopped
+from flows.models.model import Model
+
+log = logging.getLogger("flows")
+
+POLL_SECONDS = 1.0
+
+
+class Arrivals:
+    """The checkpoints of a run, each once, until the run ends or nothing has come for `timeout` seconds."""
+
+    def __init__(self, run: Path, timeout: float) -> None:
+        self._run, self._timeout = run, timeout
+        self._seen: set[tuple[Path, int]] = set()
+        self._idle_since: float | None = None
+
+    def poll(self) -> Path | str | None:
+        """The next checkpoint; or, in words, why there will be no other; or None, to ask again later."""
+        state = self._state()  # read first: a run saves its last checkpoint before it says that it has ended
+        for path in list_checkpoints(self._run):
+            with contextlib.suppress(FileNotFoundError):
+                version = (path, path.stat().st_mtime_ns)  # a run that goes back writes a step again
+                if version not in self._seen:
+                    self._seen.add(version)
+                    self._idle_since = None
+                    return path
+        if state in ("finished", "failed"):
+            return f"the run has {state}"
+        if self._idle_since is None:
+            self._idle_since = time.monotonic()
+            log.info("waiting up to %g s for a checkpoint in %s (run: %s)", self._timeout, self._run, state)
+        if time.monotonic() - self._idle_since < self._timeout:
+            return None
+        if not self._seen:
+            raise FlowsError(f"no checkpoint came to {self._run}: check the name, or raise --watch-timeout")
+        return f"no new checkpoint for {self._timeout:g} s"
+
+    def _state(self) -> str:
+        state = read_status(self._run).get("state", "no status yet")
+        return "running" if is_locked(self._run) else state
+
+
+def watch(
+    run: Path,
+    data: Path,
+    options: EvaluationOptions,
+    *,
+    timeout: float,
+    on_result: Callable[[Evaluation], None],
+    folder: Path | None = None,
+    weights: str = "ema",
+    flow_constructor: Constructor = None,
+    split: Split = "valid",
+    arrays: ArrayOptions | None = None,
+    cluster: ClusterOptions | None = None,
+) -> None:
+    """Score every checkpoint of `run` into `folder`/evaluations and TensorBoard; `folder` defaults to `run`.
+
+    Rank 0 calls `on_result` with each result. The files named in `options` hold the newest one.
+    """
+    options, folder = options.checked(), folder or run
+    require_not_negative("--watch-timeout", timeout)
+    if run.is_file():
+        raise FlowsError(f"--watch needs a run folder, and {run} is a file")
+    if not data.exists():
+        open_images(data, split)  # says so now, not when the first checkpoint comes
+    arrivals, model, events = Arrivals(run, timeout), None, None
+    with StopSignals() as stop, job(cluster) as group, contextlib.ExitStack() as cleanup:
+        group.on_chief(
+            lambda: check_files({"--json": options.json, "--per-image": options.per_image}, [data])
+        )
+        while not (stopped := any(group.allgather(stop.received))):
+            path = group.on_chief(arrivals.poll)
+            if isinstance(path, str):
+                log.info("%s", path)
+                break
+            if path is None:
+                time.sleep(POLL_SECONDS)
+                continue
+            loaded = _load(group, path, model, weights, flow_constructor, options.precision)
+            if loaded is None:
+                continue
+            model, stored = loaded
+            name = "-".join([*path.relative_to(run).parts[:-2], path.stem])  # with its stage, if any
+            file = folder / "evaluations" / f"{name}.json"
+            own = dataclasses.replace(options, json=file)
+            evaluator = Evaluator(group, model, stored, weights, data, split, arrays, own)
+            if group.broadcast(group.is_chief and _is_scored(file, evaluator.audit, options.iw_samples)):
+                log.info("step %d is already scored in %s", stored.step, file)
+            elif (result := evaluator.run(stop)) and group.is_chief:
+                evaluator.progress.path.unlink(missing_ok=True)
+                events = events or cleanup.enter_context(EventWriter(folder / "tensorboard" / "evaluation"))
+                _log_scalars(events, result)
+                if options.json:
+                    result.write_json(options.json)
+                on_result(result)
+    if stopped:
+        raise Stopped
+
+
+def _load(
+    group: Group, path: Path, model: Model | None, weights: str, constructor: Constructor, precision: str
+) -> tuple[Model, Checkpoint] | None:
+    """The checkpoint at `path`, in `model` if that fits, so nothing is traced again. None if it is lost."""
+    tensors: list[Checkpoint] = []
+
+    def read() -> Checkpoint | None:
+        try:
+            tensors.append(read_checkpoint(path, [weights]))
+        except FlowsError as error:
+            log.warning("skipping a checkpoint: %s", error if path.exists() else f"{path} was deleted")
+            return None
+        return dataclasses.replace(tensors[0], tensors={})
+
+    stored = group.on_chief(read)
+    if stored is None:
+        return None
+    if model is None or model.spec != stored.spec:
+        model = build_model(stored, constructor, precision)
+    model.set_weights(group.broadcast_array(pack_group(model, tensors[0], weights) if tensors else None))
+    return model, stored
+
+
+def _is_scored(file: Path, audit: dict, iw_samples: int) -> bool:
+    try:
+        saved = read_evaluation(file).fields
+    except FlowsError:
+        return False
+    same = ("weights_hash", "images_hash", "seed", "precision")
+    return saved["iw_samples"] == iw_samples and all(saved.get(name) == audit[name] for name in same)
+
+
+def _log_scalars(events: EventWriter, result: Evaluation) -> None:
+    scalars = {"bpd": result.bpd, "elbo_bpd": result.elbo_bpd, "ess": result.ess, **result.elbo_terms}
+    events.scalars(result.audit["step"], {f"evaluation/{tag}": value for tag, value in scalars.items()})
+    events.flush()
