@@ -1,0 +1,1 @@
+"""Invertible maps. Nothing here knows of data, ranks or files."""

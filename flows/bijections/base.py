@@ -1,0 +1,94 @@
+"""The contract of a bijection, and the ways to compose them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flows.backend import tf
+from flows.nn import scope
+from flows.nn.module import Module, Shape
+
+Value = Any
+"""A tensor [N, ...], or a list of values: the halves of a split, or factored-out latents."""
+Shapes = Any
+"""The shape of a value without its batch axis: a tuple, or a list of shapes."""
+Result = tuple[Value, tf.Tensor]
+Context = tf.Tensor | None
+
+
+class Bijection(Module):
+    """An invertible map. Both directions return the value and log|det ∂output/∂input| [N], in nats."""
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        """Declare the parameters for inputs of `shape`, and return the shape of the output."""
+        return shape
+
+    def forward(self, x: Value, context: Context = None) -> Result:
+        """From data towards the latent."""
+        raise NotImplementedError
+
+    def inverse(self, y: Value, context: Context = None) -> Result:
+        """From the latent towards data."""
+        raise NotImplementedError
+
+
+def total(x: tf.Tensor) -> tf.Tensor:
+    """The sum over each image: [N, ...] to [N]."""
+    return tf.reduce_sum(x, list(range(1, x.shape.rank)))
+
+
+def per_image(value: Value, logdet: tf.Tensor | float = 0.0) -> tf.Tensor:
+    """A log-determinant that is the same for every image in `value`, as [N]."""
+    first = tf.nest.flatten(value)[0]
+    return tf.zeros(tf.shape(first)[:1], first.dtype) + logdet
+
+
+class _Composite(Bijection):
+    def __init__(self, parts: Iterable[Bijection] = (), **named: Bijection) -> None:
+        super().__init__()
+        numbered = {str(number): part for number, part in enumerate(parts)}
+        self.parts = [self.child(name, part) for name, part in (numbered | named).items()]
+
+
+class Chain(_Composite):
+    """One bijection after another; with none, the identity. Paths use their positions or keywords."""
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        for part in self.parts:
+            shape = part.build(shape, context)
+        return shape
+
+    def forward(self, x: Value, context: Context = None) -> Result:
+        logdets = []
+        for part in self.parts:
+            x, logdet = part.forward(x, context)
+            scope.observe(part, (x, logdet))
+            logdets.append(logdet)
+        return x, _sum(x, logdets)
+
+    def inverse(self, y: Value, context: Context = None) -> Result:
+        logdets = []
+        for part in reversed(self.parts):
+            y, logdet = part.inverse(y, context)
+            logdets.append(logdet)
+        return y, _sum(y, logdets)
+
+
+def _sum(value: Value, logdets: list[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n(logdets) if logdets else per_image(value)
+
+
+class Parallel(_Composite):
+    """One bijection for each item of a list."""
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        return [part.build(item, context) for part, item in zip(self.parts, shape, strict=True)]
+
+    def forward(self, x: Value, context: Context = None) -> Result:
+        return _joined([part.forward(item, context) for part, item in zip(self.parts, x, strict=True)])
+
+    def inverse(self, y: Value, context: Context = None) -> Result:
+        return _joined([part.inverse(item, context) for part, item in zip(self.parts, y, strict=True)])
+
+
+def _joined(results: list[Result]) -> Result:
+    return [value for value, _ in results], tf.add_n([logdet for _, logdet in results])

@@ -1,0 +1,123 @@
+"""Normalisation and invertible 1×1 convolutions (Kingma and Dhariwal 2018, arXiv 1807.03039)."""
+
+import math
+
+import numpy as np
+
+from flows.backend import tf
+from flows.bijections.base import Bijection, Context, Result, Shapes, per_image
+from flows.nn import scope
+from flows.nn.layers import standardizing
+from flows.nn.module import Shape, constant
+
+
+class Norm(Bijection):
+    """y = max(g, 1e-10) x + b, set by the init pass so that y has mean 0 and variance 1.
+
+    There is one g and b per element, as in Flow++, or with `per_channel` one per channel: Glow's actnorm.
+    """
+
+    def __init__(self, per_channel: bool = False) -> None:
+        super().__init__()
+        self.per_channel = per_channel
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        own = shape[-1:] if self.per_channel else shape
+        self.repeats = math.prod(shape) // math.prod(own)
+        self.gain = self.parameter("g", own, constant(1))
+        self.bias = self.parameter("b", own, constant(0))
+        return shape
+
+    def _gain(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        gain = tf.maximum(self.gain.value, 1e-10)
+        return gain, per_image(x, self.repeats * tf.reduce_sum(tf.math.log(gain)))
+
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        if scope.initializing():
+            gain, bias = standardizing(tf.reshape(x, [-1, *self.gain.shape]), [0])
+            self.gain.assign(gain)
+            self.bias.assign(bias)
+        gain, logdet = self._gain(x)
+        return gain * x + self.bias.value, logdet
+
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        gain, logdet = self._gain(y)
+        return (y - self.bias.value) / gain, -logdet
+
+
+class _ChannelMixing(Bijection):
+    """y = x W at every position."""
+
+    def matrix(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """W and log|det W|."""
+        raise NotImplementedError
+
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        matrix, logdet = self.matrix()
+        return self._multiply(x, matrix, logdet)
+
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        matrix, logdet = self.matrix()
+        return self._multiply(y, _inverse(matrix), -logdet)
+
+    @staticmethod
+    def _multiply(x: tf.Tensor, matrix: tf.Tensor, logdet: tf.Tensor) -> Result:
+        y = tf.reshape(tf.reshape(x, [-1, x.shape[-1]]) @ matrix, [-1, *x.shape[1:]])
+        return y, per_image(x, math.prod(x.shape[1:-1]) * logdet)
+
+
+def _inverse(matrix: tf.Tensor) -> tf.Tensor:
+    """By QR, which gives non-finite values for a singular matrix where `tf.linalg.inv` would raise."""
+    q, r = tf.linalg.qr(matrix)
+    return tf.linalg.triangular_solve(r, tf.transpose(q), lower=False)
+
+
+@tf.custom_gradient
+def _log_abs_det(matrix: tf.Tensor) -> tuple[tf.Tensor, object]:
+    diagonal = tf.linalg.diag_part(tf.linalg.qr(matrix).r)
+    return tf.reduce_sum(tf.math.log(tf.abs(diagonal))), lambda up: up * tf.transpose(_inverse(matrix))
+
+
+class Pointwise(_ChannelMixing):
+    """A free matrix W that starts at the identity plus N(0, noise²)."""
+
+    def __init__(self, noise: float = 0.001) -> None:
+        super().__init__()
+        self.noise = noise
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        size = shape[-1]
+        self.weights = self.parameter(
+            "W", [size, size], lambda rng, shape: np.eye(size) + self.noise * rng.standard_normal(shape)
+        )
+        return shape
+
+    def matrix(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.weights.value, _log_abs_det(self.weights.value)
+
+
+class PointwiseLU(_ChannelMixing):
+    """W = P L U, which starts as a random orthogonal matrix and has log|det W| = Σ log diag U.
+
+    P reverses the channels. One square parameter holds L below its diagonal, U above, and log diag U on it.
+    """
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        self.factors = self.parameter("LU", [shape[-1]] * 2, _orthogonal_factors)
+        return shape
+
+    def matrix(self) -> tuple[tf.Tensor, tf.Tensor]:
+        factors, size = self.factors.value, self.factors.shape[0]
+        below = np.tri(size, k=-1)
+        log_diagonal = tf.linalg.diag_part(factors)
+        lower = factors * below + np.eye(size)
+        upper = factors * below.T + tf.linalg.diag(tf.exp(log_diagonal))
+        return tf.reverse(lower @ upper, [0]), tf.reduce_sum(log_diagonal)
+
+
+def _orthogonal_factors(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    from scipy.linalg import lu  # slow to import, and only this init needs it
+
+    _, lower, upper = lu(np.linalg.qr(rng.standard_normal(shape))[0])
+    upper *= np.sign(np.diag(upper))  # flipping columns keeps L U orthogonal
+    return np.tril(lower, -1) + np.triu(upper, 1) + np.diag(np.log(np.diag(upper)))

@@ -1,0 +1,1 @@
+"""Lifts, the bound, the model and its presets."""

@@ -1,0 +1,143 @@
+"""The one definition of the importance weight log w, and its way back from a latent to pixels.
+
+    u ~ q(u|x), v = x + u         dequantization
+    p = preprocess(v)
+    z ~ q(z|p)                    augmentation, if any
+    y = flow(concat[p, z])
+    log w = log base(y) + logdet flow + logdet preprocess - log q(u|x) - log q(z|p)
+
+E[log w] ≤ log E[w] ≤ log P(x), so the mean of log w (the ELBO) and the log of a mean of K weights are
+both lower bounds on the log-probability of the image.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flows import seeds
+from flows.backend import tf
+from flows.bijections.base import Bijection, Context, Value, per_image
+from flows.errors import FlowsError
+from flows.models.densities import Density
+from flows.models.lifts import Lift
+from flows.models.parts import Parts
+from flows.nn import scope
+from flows.nn.layout import randomize
+from flows.nn.module import Shape
+
+
+class Terms(NamedTuple):
+    """The summands of log w, in nats."""
+
+    dequantization: Any
+    """-log q(u|x)"""
+    augmentation: Any
+    """-log q(z|p), or 0"""
+    flow: Any
+    """log base(y) and the log-determinants"""
+
+    @property
+    def log_weight(self) -> Any:
+        return self.dequantization + self.augmentation + self.flow
+
+
+class Forward(NamedTuple):
+    """One pass from pixels to the latent."""
+
+    log_weight: tf.Tensor
+    terms: Terms
+    dequantized: tf.Tensor
+    augmented: tf.Tensor | None
+    latent: Value
+
+
+def build_forward(
+    *,
+    x: Any,
+    dequant_flow: Lift | None,
+    flow: Bijection,
+    posterior_flow: Lift | None = None,
+    preprocess: Bijection | None = None,
+    base: Density | None = None,
+    levels: int = 256,
+    noise: Sequence[Any] | None = None,
+    seed: seeds.Seed = 0,
+    init: bool = False,
+    context: Context = None,
+    dtype: Any = "float32",
+) -> Forward:
+    """log w [N] in nats, with the values met on the way, for integer pixels x [N, H, W, C] in [0, levels).
+
+    `noise` holds a standard normal tensor for each lift; without it, noise is drawn from `seed`. With `init`,
+    weights are drawn from `seed` and then set, layer by layer, from the statistics of this batch. `context`
+    is `dequant_context(…)` of these images, if the caller has it from an earlier draw.
+    """
+    x = tf.cast(x, dtype)
+    parts = Parts(dequant_flow, flow, posterior_flow, preprocess=preprocess, base=base)
+    parts.build(tuple(x.shape[1:]), levels)
+    if noise is None:
+        noise = draw_noise(parts.noise_shapes, seed, "init" if init else "draw", image_keys(x.shape[0]))
+    check_noise(noise, parts.noise_shapes)
+    noise = [tf.cast(item, dtype) for item in noise]
+    if init:
+        randomize(parts, seed, x.dtype)
+
+    with scope.using(initializing=init):
+        if context is None:
+            context = dequant_context(parts, x)
+        u, log_q_u = parts.dequant_flow.draw(noise[0], context)
+        v = x + tf.minimum(u, 1 - levels * float(np.finfo(x.dtype.as_numpy_dtype).eps) / 2)  # never x + 1
+        p, logdet_preprocess = parts.preprocess.forward(v)
+        z, log_q_z = None, per_image(x)
+        if posterior_flow:
+            z, log_q_z = posterior_flow.draw(noise[1], posterior_flow.context(p))
+            p = tf.concat([p, z], -1)
+        y, logdet_flow = flow.forward(p)
+
+    log_base = tf.add_n([parts.base.log_prob(item) for item in tf.nest.flatten(y)])
+    terms = Terms(-log_q_u, -log_q_z, log_base + logdet_flow + logdet_preprocess)
+    return Forward(terms.log_weight, terms, v, z, y)
+
+
+def dequant_context(parts: Parts, x: tf.Tensor) -> Context:
+    return parts.dequant_flow.context(x / parts.levels - 0.5)
+
+
+def build_inverse(parts: Parts, latent: Value) -> tf.Tensor:
+    """int32 pixels in [0, levels): invert the flow, drop z, invert the preprocessing, floor and clip."""
+    lifted, _ = parts.flow.inverse(latent)
+    v, _ = parts.preprocess.inverse(lifted[..., : parts.shape[-1]])
+    v = tf.where(tf.math.is_nan(v), tf.zeros_like(v), v)
+    return tf.cast(tf.clip_by_value(tf.floor(v), 0, parts.levels - 1), tf.int32)
+
+
+def image_keys(count: int) -> list[tuple[int, int]]:
+    """The keys of the first draw for images 0 to count - 1."""
+    return [(index, 0) for index in range(count)]
+
+
+def draw_noise(
+    shapes: Sequence[Shape], seed: seeds.Seed, purpose: str, keys: Sequence[tuple[int, int]]
+) -> list[np.ndarray]:
+    """Standard normal noise for each lift, a row per key: (image, draw) or (step, position in the batch)."""
+    noise = [np.empty((len(keys), *shape), np.float32) for shape in shapes]
+    for row, numbers in enumerate(keys):
+        rng = seeds.generator(seed, purpose, *numbers)
+        for array in noise:
+            rng.standard_normal(dtype=np.float32, out=array[row])
+    return noise
+
+
+def check_noise(noise: Sequence[Any], shapes: Sequence[Shape]) -> None:
+    given = [tuple(item.shape[1:]) for item in noise]
+    if given != list(shapes):
+        raise FlowsError(f"noise must be a list of arrays whose rows have shapes {list(shapes)}, not {given}")
+
+
+def training_noise(
+    shapes: Sequence[Shape], seed: seeds.Seed, step: int, positions: Sequence[int]
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Dropout keys and lift noise for the images at these positions of a step's global batch."""
+    keys = np.array([seeds.key(seed, "dropout", step, position) % 2**32 for position in positions], np.uint32)
+    return keys, draw_noise(shapes, seed, "train", [(step, position) for position in positions])

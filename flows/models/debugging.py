@@ -1,0 +1,39 @@
+"""Finding where a model goes non-finite, by replaying a batch without compilation."""
+
+from typing import Any
+
+import numpy as np
+
+from flows import seeds
+from flows.backend import tf
+from flows.models.bound import training_noise
+from flows.models.graphs import ModelGraphs
+from flows.nn import scope
+
+
+def first_non_finite(
+    model: ModelGraphs, weights: tf.Tensor, levels: np.ndarray, seed: seeds.Seed, step: int, positions: Any
+) -> str | None:
+    """The first layer whose output is not finite; failing that, the last parameter whose gradient is not."""
+    paths = {member: path for path, member in model.parts.walk()}
+    found: list[str] = []
+
+    def observer(module: Any, output: Any) -> None:
+        if not all(np.isfinite(tensor).all() for tensor in tf.nest.flatten(output)):
+            found.append(paths.get(module, type(module).__name__))
+
+    for image, position in zip(levels, positions, strict=True):
+        keys, noise = training_noise(model.noise_shapes, seed, step, [position])
+        with tf.GradientTape() as tape, scope.using(observer=observer, dropout_keys=tf.constant(keys)):
+            tape.watch(weights)
+            forward = model.forward(weights, image[None], noise)
+        if found:
+            return found[0]
+        for name, term in forward.terms._asdict().items():
+            if not np.isfinite(term).all():
+                return f"the {name} term of the bound"
+        gradient = tape.gradient(forward.log_weight, weights, unconnected_gradients="zero").numpy()
+        for path, values in reversed(model.layout.unpack(gradient).items()):
+            if not np.isfinite(values).all():
+                return f"the gradient of {path}"
+    return None

@@ -1,0 +1,90 @@
+"""Lifts: from an image and standard normal noise to a random value and its log-density log q.
+
+Dequantization (u in the unit cube, added to the pixels) and augmentation (extra channels z) are both
+lifts, in the sense of SurVAE (Nielsen et al. 2020, arXiv 2007.02731).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from flows.backend import tf
+from flows.bijections.base import Bijection, Context, per_image, total
+from flows.bijections.coupling import Conditioner
+from flows.bijections.numerics import log_sigmoid_slope
+from flows.models.densities import StandardNormal
+from flows.nn.module import Module, Shape
+
+
+class Lift(Module):
+    """q(value | image). The value has `channels` channels, or by default as many as the image."""
+
+    def __init__(self, channels: int | None = None) -> None:
+        super().__init__()
+        self.channels = channels
+
+    def build(self, image: Shape) -> Shape:
+        """Declare the parameters, and return the shape of the value, which is also that of the noise."""
+        return (*image[:-1], self.channels or image[-1])
+
+    def context(self, image: tf.Tensor) -> Context:
+        """The work that is done once per image, however many draws follow."""
+        return None
+
+    def draw(self, noise: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
+        """The value, and log q [N] in nats."""
+        raise NotImplementedError
+
+
+class UniformLift(Lift):
+    """u = Φ(noise), uniform on the unit cube: log q = 0."""
+
+    def draw(self, noise: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
+        return 0.5 * tf.math.erfc(-noise / math.sqrt(2)), per_image(noise)
+
+
+class FlowLift(Lift):
+    """u = σ(flow(noise; context(image))), in the unit cube: Flow++'s dequantizer and VFlow's posterior.
+
+    `context_network` makes a module from the image's shape; the module has an `output_shape`.
+    """
+
+    def __init__(
+        self, flow: Bijection, context_network: Callable[[Shape], Any], channels: int | None = None
+    ) -> None:
+        super().__init__(channels)
+        self.flow, self.context_network = flow, context_network
+
+    def build(self, image: Shape) -> Shape:
+        shape = super().build(image)
+        self.network = self.child("context", self.context_network(image))
+        self.child("flow", self.flow).build(shape, self.network.output_shape)
+        return shape
+
+    def context(self, image: tf.Tensor) -> Context:
+        return self.network(image)
+
+    def draw(self, noise: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
+        logits, logdet = self.flow.forward(noise, context)
+        log_q = StandardNormal().log_prob(noise) - logdet - total(log_sigmoid_slope(logits))
+        return tf.sigmoid(logits), log_q
+
+
+class GaussianLift(Lift):
+    """z = mean(image) + exp(log_scale(image)) noise. Unbounded, so for augmentation only."""
+
+    def __init__(self, conditioner: Conditioner, channels: int) -> None:
+        super().__init__(channels)
+        self.conditioner = conditioner
+
+    def build(self, image: Shape) -> Shape:
+        shape = super().build(image)
+        self.network = self.child("net", self.conditioner(image, 2 * shape[-1], None))
+        return shape
+
+    def context(self, image: tf.Tensor) -> Context:
+        return self.network(image, None)
+
+    def draw(self, noise: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
+        mean, log_scale = tf.split(context, 2, -1)
+        return mean + tf.exp(log_scale) * noise, StandardNormal().log_prob(noise) - total(log_scale)

@@ -1,0 +1,1 @@
+"""Layers and conditioner networks. Nothing here knows what a flow is."""

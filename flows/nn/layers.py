@@ -1,0 +1,99 @@
+"""Linear layers with data-dependent init, layer norm and activations. Tensors are channels-last."""
+
+from collections.abc import Callable, Sequence
+
+from flows.backend import tf
+from flows.nn import scope
+from flows.nn.module import Initializer, Module, constant, normal
+from flows.nn.reuse import reusable
+
+VARIANCE_FLOOR = 1e-8
+
+
+def celu(x: tf.Tensor) -> tf.Tensor:
+    """ELU(concat[x, -x]): twice the channels. One exponential serves both halves."""
+    positive = x > 0
+    magnitude = tf.where(positive, x, -x)
+    saturated = tf.exp(-magnitude) - 1
+    return tf.concat([tf.where(positive, x, saturated), tf.where(positive, saturated, -x)], -1)
+
+
+def gate(h: tf.Tensor) -> tf.Tensor:
+    """The first half of the channels times the sigmoid of the second."""
+    value, opening = tf.split(h, 2, -1)
+    return value * tf.sigmoid(opening)
+
+
+def product(operation: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, **options: object) -> tf.Tensor:
+    """A matrix product or convolution in the networks' precision; the result has the type of `a`."""
+    dtype = scope.current().network_dtype or a.dtype
+    return tf.cast(operation(tf.cast(a, dtype), tf.cast(b, dtype), **options), a.dtype)
+
+
+def standardizing(x: tf.Tensor, axes: Sequence[int], deviation: float = 1.0) -> tuple[tf.Tensor, tf.Tensor]:
+    """(g, b) such that g x + b has mean 0 and the given deviation over `axes`; g = 1 where x is constant."""
+    mean, variance = tf.nn.moments(x, list(axes))
+    gain = deviation * tf.math.rsqrt(variance + VARIANCE_FLOOR)
+    gain = tf.where(variance > VARIANCE_FLOOR, gain, tf.ones_like(gain))
+    return gain, -mean * gain
+
+
+class Linear(Module):
+    """x W + b over channels, or a zero-padded convolution if `kernel` > 1.
+
+    With `weight_norm`, W = g V / ‖V‖ per output channel (Salimans and Kingma 2016). The init pass rescales
+    and shifts the layer so that each output channel has mean 0 and deviation `scale`; a layer that is given
+    its own `initializer` keeps those weights.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int = 1,
+        *,
+        scale: float = 1.0,
+        weight_norm: bool = False,
+        initializer: Initializer | None = None,
+    ) -> None:
+        super().__init__()
+        self.scale = None if initializer else scale
+        shape = (inputs, outputs) if kernel == 1 else (kernel, kernel, inputs, outputs)
+        self.weights = self.parameter("V" if weight_norm else "W", shape, initializer or normal(0.05))
+        self.gain = self.parameter("g", [outputs], constant(1)) if weight_norm else None
+        self.bias = self.parameter("b", [outputs], constant(0))
+
+    @reusable
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        y = self._multiply(x)
+        if scope.initializing() and self.scale is not None:
+            gain, bias = standardizing(tf.reshape(y, [-1, y.shape[-1]]), [0], self.scale)
+            rescaled = self.gain or self.weights
+            rescaled.assign(rescaled.value * gain)
+            self.bias.assign(bias)
+            y *= gain
+        return y + self.bias.value
+
+    def _multiply(self, x: tf.Tensor) -> tf.Tensor:
+        weights = self.weights.value
+        if self.gain is not None:
+            squares = tf.reduce_sum(tf.square(weights), list(range(weights.shape.rank - 1)))
+            weights *= self.gain.value * tf.math.rsqrt(squares)
+        if weights.shape.rank == 4:
+            return product(tf.nn.conv2d, x, weights, strides=1, padding="SAME")
+        y = product(tf.matmul, tf.reshape(x, [-1, x.shape[-1]]), weights)
+        return tf.reshape(y, [-1, *x.shape[1:-1], weights.shape[-1]])
+
+
+class LayerNorm(Module):
+    """g (x - mean) / √(variance + 1e-5) + b, over channels."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gain = self.parameter("g", [width], constant(1))
+        self.bias = self.parameter("b", [width], constant(0))
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        centred = x - tf.reduce_mean(x, -1, keepdims=True)
+        variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
+        return centred * tf.math.rsqrt(variance + 1e-5) * self.gain.value + self.bias.value

@@ -1,0 +1,109 @@
+"""Modules and their parameters.
+
+A module only declares parameters. Their values come from the current scope (`flows.nn.scope`), so the
+same module runs on raw weights, on their moving average, or on another block's weights.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flows.backend import tf
+from flows.errors import FlowsError
+from flows.nn import scope
+
+Shape = tuple[int, ...]
+Initializer = Callable[[np.random.Generator, Shape], np.ndarray]
+M = TypeVar("M", bound="Module")
+
+
+def normal(deviation: float) -> Initializer:
+    return lambda rng, shape: deviation * rng.standard_normal(shape, dtype=np.float32)
+
+
+def constant(value: float) -> Initializer:
+    return lambda rng, shape: np.full(shape, value, np.float32)
+
+
+class Parameter:
+    """A trainable tensor: its shape, how it starts, and a way to its current value."""
+
+    def __init__(self, shape: Sequence[int], initializer: Initializer) -> None:
+        self.shape = tuple(shape)
+        self.size = math.prod(self.shape)
+        self.initializer = initializer
+        self.stored: Callable[[], tf.Tensor] | None = None
+
+    @property
+    def value(self) -> tf.Tensor:
+        """The weights bound in the current scope, or else the stored ones."""
+        bound = scope.current().values
+        if bound is not None:
+            if self not in bound:
+                raise FlowsError(
+                    "a parameter was read that the model does not know: register its module with "
+                    "`child`, and in a module with @reusable methods read parameters only inside them"
+                )
+            return bound[self]
+        if self.stored is None:
+            raise FlowsError("the flow has no weights yet: call build_forward with init=True first")
+        return self.stored()
+
+    def assign(self, value: tf.Tensor) -> None:
+        """Set the stored value. For the init pass; training never comes this way."""
+        tensor = tf.reshape(value, self.shape)
+        self.stored = lambda: tensor
+
+
+class Module:
+    """A tree of named parameters. The names, joined by "/", are the paths that key a checkpoint."""
+
+    is_unit = False  # whether the class has @reusable methods
+
+    def __init__(self) -> None:
+        self.members: dict[str, Parameter | Module] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.is_unit = cls.is_unit or any(hasattr(value, "reusable") for value in vars(cls).values())
+
+    def parameter(self, name: str, shape: Sequence[int], initializer: Initializer) -> Parameter:
+        self.members[name] = parameter = Parameter(shape, initializer)
+        return parameter
+
+    def child(self, name: str, module: M) -> M:
+        self.members[name] = module
+        return module
+
+    def walk(self, into_units: bool = True) -> Iterator[tuple[str, "Parameter | Module"]]:
+        """Every member below this module with its path, depth first."""
+        for name, member in self.members.items():
+            yield name, member
+            if isinstance(member, Module) and (into_units or not member.is_unit):
+                for path, below in member.walk(into_units):
+                    yield f"{name}/{path}", below
+
+    def parameters(self) -> dict[str, Parameter]:
+        return {path: member for path, member in self.walk() if isinstance(member, Parameter)}
+
+    @property
+    def size(self) -> int:
+        """The number of trainable values."""
+        return sum(member.size for member in self.members.values())
+
+    def signature(self) -> Hashable:
+        """Equal for two modules only if they compute the same function of their weights."""
+        return type(self), _describe(vars(self))
+
+
+def _describe(value: Any) -> Hashable:
+    if isinstance(value, Module):
+        return value.signature()
+    if isinstance(value, Parameter):
+        return value.shape
+    if isinstance(value, dict):
+        return tuple((name, _describe(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return value if isinstance(value, Hashable) and not tf.is_tensor(value) else id(value)

@@ -1,0 +1,79 @@
+"""Trace and compile a block once, however often a model repeats it.
+
+The largest published model has 400 blocks in a handful of shapes. A module with a `@reusable` method is
+a *unit*: the method becomes an XLA program that takes the weights as an argument, and units with equal
+signatures share it. Its gradient is a second program that recomputes the activations, so training keeps
+only each unit's inputs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from flows.backend import tf
+from flows.nn import scope
+from flows.nn.dropout import salted_keys
+from flows.nn.layout import bind
+from flows.nn.module import Module
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def reusable(method: F) -> F:
+    """Mark a method whose arguments and results are tensors, None, or lists of them."""
+
+    @functools.wraps(method)
+    def call(module: Module, *args: Any) -> Any:
+        now = scope.current()
+        if now.values is None or module not in now.values:  # on stored values, or inside another unit
+            result = method(module, *args)
+        else:
+            result = _call_unit(method, module, [now.values[module], *args])
+        scope.observe(module, result)
+        return result
+
+    call.reusable = True  # type: ignore[attr-defined]
+    return cast(F, call)
+
+
+def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) -> Any:
+    now, keys = scope.current(), salted_keys(module)
+    slots = tf.nest.flatten(inputs)
+    tensors = [slot for slot in slots if slot is not None]
+    holes = tf.nest.map_structure(lambda slot: slot is None, inputs)
+
+    def pure(keys: tf.Tensor | None, tensors: list[tf.Tensor]) -> Any:
+        given = iter(tensors)
+        weights, *args = tf.nest.map_structure(lambda hole: None if hole else next(given), holes)
+        with bind(module, weights), scope.using(dropout_keys=keys):
+            return method(module, *args)
+
+    if now.programs is None:
+        return pure(keys, tensors)
+    identity = method, module.signature(), repr(holes), now.network_dtype
+    if identity not in now.programs:
+        now.programs[identity] = compiled(pure), compiled(_gradient_of(pure))
+    forward, backward = now.programs[identity]
+    if not now.recompute:
+        return forward(keys, tensors)
+
+    @tf.custom_gradient
+    def recomputing(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        result = tf.nest.map_structure(tf.stop_gradient, forward(keys, list(map(tf.stop_gradient, tensors))))
+        return result, lambda *upstream: backward(keys, list(tensors), tf.nest.flatten(upstream))
+
+    return recomputing(*tensors)
+
+
+def _gradient_of(pure: Callable[..., Any]) -> Callable[..., Any]:
+    def gradient(keys: tf.Tensor | None, tensors: list[tf.Tensor], upstream: list[tf.Tensor]) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            outputs = tf.nest.flatten(pure(keys, tensors))
+        return tape.gradient(outputs, tensors, upstream, unconnected_gradients="zero")
+
+    return gradient
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    return tf.function(function, jit_compile=True, autograph=False)

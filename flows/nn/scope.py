@@ -1,0 +1,57 @@
+"""What a pass through a model runs with: weights, dropout keys, precision and mode."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flows.backend import tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    values: dict[Any, tf.Tensor] | None = None
+    """The bound weights of each parameter, and a flat slice for each unit. None: use stored values."""
+    salts: dict[Any, int] = dataclasses.field(default_factory=dict)
+    """A number for each module that sets its dropout masks apart from the others'."""
+    dropout_keys: tf.Tensor | None = None
+    """uint32 [N], one key per image. None turns dropout off."""
+    network_dtype: tf.DType | None = None
+    """The type in which networks multiply. None: that of the weights."""
+    initializing: bool = False
+    """Whether this is the data-dependent init pass."""
+    programs: dict[Any, Any] | None = None
+    """Where units keep their compiled programs. None: units run inline."""
+    recompute: bool = False
+    """Whether compiled units recompute their activations for the gradient."""
+    observer: Callable[[Any, Any], None] | None = None
+    """Called with each layer and its output, for debugging."""
+
+
+_DEFAULT = Scope()
+_current = contextvars.ContextVar("scope", default=_DEFAULT)
+
+
+def current() -> Scope:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def using(**changes: Any) -> Iterator[None]:
+    token = _current.set(dataclasses.replace(current(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def initializing() -> bool:
+    """Whether layers should set their parameters from the batch that they are given."""
+    return current().initializing
+
+
+def observe(module: Any, output: Any) -> None:
+    observer = current().observer
+    if observer is not None:
+        observer(module, output)
