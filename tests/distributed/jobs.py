@@ -1,0 +1,104 @@
+"""Starting real ranks, watching them, and leaving none behind."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+HAS_HOROVOD = importlib.util.find_spec("horovod") is not None
+ENGINES = [
+    "mpi",
+    "tensorflow",
+    pytest.param("horovod", marks=pytest.mark.skipif(not HAS_HOROVOD, reason="run `make test-horovod`")),
+]
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
+
+
+def scenario(name, *args, ranks=2):
+    """The command that runs the function `name` of scenarios.py on each rank."""
+    launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
+    return [*launcher, sys.executable, "-m", "tests.distributed.scenarios", name, *map(str, args)]
+
+
+def each_its_own(*commands):
+    """One job, with one rank for each command. A command may start with options of mpiexec."""
+    words = [word for command in commands for word in (":", "-n", "1", *map(str, command))]
+    return ["mpiexec", *words[1:]]
+
+
+def wait_until(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+
+
+class Job:
+    """A command in the background. Its processes are known by a mark in their environment."""
+
+    def __init__(self, command, **environment):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._mark = f"FLOWS_TEST_JOB={self._log.name}".encode()
+        self.process = subprocess.Popen(
+            command,
+            env=os.environ | environment | {"PYTHONPATH": str(ROOT), "FLOWS_TEST_JOB": self._log.name},
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def processes(self):
+        """The environment of each living process, by process id."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                if self._mark in (environment := path.read_bytes().split(b"\0")):
+                    found[int(path.parent.name)] = environment
+        return found
+
+    def signal_rank(self, rank, number):
+        pids = [pid for pid, environment in self.processes().items() if b"PMI_RANK=%d" % rank in environment]
+        os.kill(min(pids), number)
+
+    def wait_for(self, condition):
+        """Wait, while the job runs, for a text in its output or for a function to return true."""
+        met = condition if callable(condition) else lambda: condition in self.output
+        wait_until(lambda: met() or self.process.poll() is not None, condition)
+        assert met(), self.output
+
+    def finish(self, expect=0):
+        """Wait for the exit code `expect` (None: any failure) and for every rank to be gone."""
+        wait_until(lambda: self.process.poll() is not None, "the job to end")
+        code = self.process.returncode
+        assert code not in (0, 75) if expect is None else code == expect, f"exit code {code}\n{self.output}"
+        wait_until(lambda: not self.processes(), "the last rank to end", seconds=30)
+        return self.output
+
+
+def finish(command, expect=0, **environment):
+    with Job(command, **environment) as job:
+        return job.finish(expect)

@@ -1,0 +1,204 @@
+"""Programs for ranks: `python -m tests.distributed.scenarios NAME ARGS`. Most need no TensorFlow."""
+
+import logging
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from flows.distributed import (
+    EXIT_STOPPED,
+    ClusterOptions,
+    FolderLock,
+    StopSignals,
+    engines,
+    failing_together,
+    job,
+)
+from flows.distributed.jobs import connect
+from flows.distributed.spawn import run_ranks
+from flows.errors import FlowsError
+
+log = logging.getLogger("flows")
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())  # one write, so that ranks' lines do not mix
+
+
+def check_arrays(group):
+    """Strided, empty, uneven and mixed-size arrays, in whole and in pieces."""
+    rng = np.random.default_rng(0)
+    for engines.PIECE_BYTES in (2**28, 1000):
+        for array in (
+            rng.normal(size=(30, 41)).T,
+            rng.integers(0, 256, (50, 4, 4, 3), np.uint8),
+            np.zeros((1, 2), np.float32),
+            np.zeros((0, 2), np.float32),
+        ):
+            received = group.broadcast_array(array if group.is_chief else None)
+            np.testing.assert_array_equal(received, array, strict=True)
+            share = group.share(len(array))
+            gathered = group.gather_arrays(array[share.start : share.stop])
+            if group.is_chief:
+                np.testing.assert_array_equal(gathered, array, strict=True)
+            else:
+                assert gathered is None
+
+
+def collectives():
+    with connect(60) as group:
+        everyone = list(range(group.size))
+        assert (group.local_rank, group.local_size) == (group.rank, group.size)
+        assert group.broadcast({"from": group.rank}) == {"from": 0}
+        assert group.allgather(group.rank) == everyone
+        assert group.gather(group.rank) == (everyone if group.is_chief else None)
+        assert group.on_chief(os.getpid) == group.allgather(os.getpid())[0]
+        with pytest.raises(FlowsError, match="no such run"):
+            group.on_chief(lambda: fail("mistake", "no such run"))
+        group.require_same("config", {"seed": 1, "shape": (8, 8) if group.is_chief else [8, 8]})
+        for count in (0, 1, 2, 7, 9):
+            shares = group.allgather(group.share(count))
+            assert [index for share in shares for index in share] == list(range(count))
+            assert max(map(len, shares)) - min(map(len, shares)) <= 1
+        check_arrays(group)
+        log.info("only the chief says this")
+    with connect(60) as group:
+        say(f"rank {group.rank} of {group.size} passed")
+    assert "tensorflow" not in sys.modules
+    assert ("mpi4py.MPI" in sys.modules) == (group.size > 1)
+
+
+def engine(name):
+    for _ in range(2):
+        with job(ClusterOptions(engine=name)) as group, job() as inner:
+            from flows.backend import tf, workers
+
+            assert inner is group and group.engine == name
+            assert workers() == max(1, len(os.sched_getaffinity(0)) // group.size)
+            for engines.PIECE_BYTES in (2**28, 1000):
+                for dtype, count in [(np.float32, 700), (np.float64, 3), (np.float32, 0)]:
+                    parts = np.random.default_rng(0).normal(size=(2, count)).astype(dtype)
+                    total = group.sum(tf.constant(parts[group.rank])).numpy()
+                    np.testing.assert_array_equal(total, parts[0] + parts[1], strict=True)
+            assert np.isnan(group.sum(tf.constant([np.nan if group.rank else 1.0]))[0])
+            check_arrays(group)
+    say("passed")
+
+
+def tensor_before_job():
+    from flows.backend import tf
+
+    tf.constant(1.0)
+    with job(ClusterOptions(engine="tensorflow")):
+        pass
+
+
+def fail(kind, message="it broke"):
+    raise {"mistake": FlowsError, "bug": RuntimeError, "exit": lambda _: SystemExit(3)}[kind](message)
+
+
+def failure(kind, ranks, others):
+    """`ranks` raise, while the others `wait` in a collective, are `busy` for good, or have `finished`."""
+    with connect(60) as group:
+        if str(group.rank) in ranks:
+            fail(kind)
+        if others == "busy":
+            time.sleep(1000)
+        if others == "wait":
+            try:
+                group.allgather(None)
+            finally:
+                group.broadcast("cleaning up")
+    say("carried on")
+
+
+def failure_before_job():
+    with failing_together():
+        if os.environ["PMI_RANK"] == "1":
+            fail("mistake")
+        with connect(60) as group:
+            group.allgather(None)
+
+
+def out_of_step():
+    with connect(60) as group:
+        (group.broadcast if group.is_chief else group.allgather)(None)
+
+
+def chief_alone():
+    with connect(60) as group:
+        pass
+    if group.is_chief:
+        with connect(60):
+            pass
+
+
+def differing():
+    with connect(60) as group:
+        group.require_same("config", {"model": {"filters": 8 if group.rank < 2 else 16, "blocks": 2}})
+
+
+def steps(stall_timeout=60):
+    """A training loop in outline."""
+    with StopSignals() as stop, connect(float(stall_timeout)) as group:
+        step = 0
+        while not any(group.allgather(stop.received)):
+            step += 1
+            time.sleep(0.01)
+            if step == 2 and group.is_chief:
+                say("running")
+        group.on_chief(lambda: time.sleep(1.5))  # a save that outlasts Open MPI's second of grace
+        say(f"stopped at step {step}")
+    return EXIT_STOPPED
+
+
+def slow_chief():
+    with connect(3) as group:
+        group.on_chief(lambda: time.sleep(7))
+
+
+def hung_transfer():
+    from flows.distributed import watchdog
+
+    watchdog._PATIENCE = 0
+    with connect(3) as group, group.together("sum"):
+        group.comm.recv()
+
+
+def spawn(*args):
+    return run_ranks(2, ["-m", "tests.distributed.scenarios", *args])
+
+
+def hold_lock(folder):
+    with FolderLock(folder):
+        say("locked")
+        time.sleep(1000)
+
+
+def over_2_gb(name):
+    count = 2**29 + 1000
+    with job(ClusterOptions(engine=name)) as group:
+        from flows.backend import tf
+
+        array = group.broadcast_array(
+            np.resize(np.arange(251, dtype="f4"), count) if group.is_chief else None
+        )
+        assert array.nbytes > 2**31 and array[-1] == (count - 1) % 251
+        assert np.array_equal(group.sum(tf.constant(array)), 2 * array)
+        gathered = group.gather_arrays(array[:1] if group.is_chief else array)
+        assert not group.is_chief or np.array_equal(gathered[1:], array)
+        del gathered
+        assert np.array_equal(group.broadcast({"weights": array})["weights"], array)
+    say("passed")
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    try:
+        sys.exit(globals()[sys.argv[1]](*sys.argv[2:]))
+    except FlowsError as error:
+        log.error("error: %s", error)
+        sys.exit(1)
