@@ -14,12 +14,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from flows.data.limits import Budget
 from flows.data.options import Split
 from flows.errors import FlowsError, unknown
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
-MAX_UNPACKED_BYTES = 256 << 30
 
 _SPLIT_WORDS = {"train": ("train", "trx"), "valid": ("val", "vax", "test", "tex")}  # in order of preference
 
@@ -73,16 +73,23 @@ def map_array(file: IO[bytes], header: Header, name: object) -> np.ndarray:
             f"{name} is cut off: it has {len(memory) - offset:,} of the {header.nbytes:,} bytes that its "
             "header promises; copy or prepare it again"
         )
-    if not header.fortran_order:
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_RANDOM)  # rows are read shuffled, so reading ahead only wastes the disk
     order: Any = "F" if header.fortran_order else "C"
-    return np.ndarray(header.shape, header.dtype, memory, offset, order=order)
+    array = np.ndarray(header.shape, header.dtype, memory, offset, order=order)
+    if not header.fortran_order:
+        advise(array, "MADV_RANDOM")  # rows are read shuffled, so reading ahead only wastes the disk
+    return array
 
 
-def spool(stream: IO[bytes]) -> IO[bytes]:
+def advise(array: np.ndarray, advice: str) -> None:
+    """Tell the kernel how a mapped array will be used, on systems that listen."""
+    memory: Any = array.base
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(getattr(mmap, advice))
+
+
+def spool(stream: IO[bytes], folder: Path | None) -> IO[bytes]:
     """The rest of `stream` in a nameless temporary file, which can be mapped and sought in."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     try:
         shutil.copyfileobj(stream, file, 1 << 20)
         file.seek(0)
@@ -127,7 +134,8 @@ def choose_key(headers: dict[str, Header], name: object, split: Split | None, ke
     keys = _image_keys(headers) or list(headers)
     chosen = keys[0] if len(keys) == 1 else split and split_key(headers, split)
     if not chosen:
-        raise FlowsError(f"{name} holds several arrays ({', '.join(keys[:8])}): pick one with --array-key")
+        flags = "--split or --array-key" if not split and split_key(headers, "train") else "--array-key"
+        raise FlowsError(f"{name} holds several arrays ({', '.join(keys[:8])}): pick one with {flags}")
     return chosen
 
 
@@ -140,7 +148,9 @@ def open_array(path: Path, split: Split, key: str | None) -> np.ndarray:
             if magic == NPY_MAGIC:
                 return map_array(file, read_header(file, path), path)
             if magic.startswith(ZIP_MAGIC):
-                return _open_npz(file, path, split, key)
+                with zipfile.ZipFile(file) as archive:
+                    key = choose_key(npz_headers(archive, path), path, split, key)
+                    return map_member(file, archive, key, path, Budget(path, path.stat().st_size))
     except OSError as error:
         raise FlowsError(f"cannot read {path}: {error.strerror or error}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
@@ -150,17 +160,23 @@ def open_array(path: Path, split: Split, key: str | None) -> np.ndarray:
     raise FlowsError(f"{path} is not an .npy or .npz file: convert it with `flows prepare`")
 
 
-def _open_npz(file: IO[bytes], path: Path, split: Split, key: str | None) -> np.ndarray:
-    with zipfile.ZipFile(file) as archive:
-        member = archive.getinfo(choose_key(npz_headers(archive, path), path, split, key) + ".npy")
-        if member.compress_type == zipfile.ZIP_STORED:
-            file.seek(member.header_offset + 26)  # the lengths of the name and the extra field
-            file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-            return map_array(file, read_header(file, path), path)
-        if member.file_size > MAX_UNPACKED_BYTES:
-            raise FlowsError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB: save it as .npy")
-        with archive.open(member) as packed, spool(packed) as unpacked:
-            return map_array(unpacked, read_header(unpacked, path), path)
+def map_member(
+    file: IO[bytes],
+    archive: zipfile.ZipFile,
+    key: str,
+    name: object,
+    budget: Budget,
+    scratch: Path | None = None,
+) -> np.ndarray:
+    """One array of an .npz file: mapped where it lies, or from a temporary file if it is compressed."""
+    member = archive.getinfo(key + ".npy")
+    if member.compress_type == zipfile.ZIP_STORED:
+        file.seek(member.header_offset + 26)  # the lengths of the name and the extra field
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+        return map_array(file, read_header(file, name), name)
+    budget.spend(member.file_size)
+    with archive.open(member) as packed, spool(packed, scratch) as unpacked:
+        return map_array(unpacked, read_header(unpacked, name), name)
 
 
 def holds_split(path: Path, split: Split) -> bool:

@@ -7,6 +7,7 @@ checkpoints and results keep of a set: count, shape, a fingerprint of a sample o
 import hashlib
 import json
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ log = logging.getLogger("flows")
 
 Identity = dict[str, Any]
 
-SAMPLE_ROWS = 1024
+SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 24
 VAN_DEN_OORD, CHRABASZCZ, UNKNOWN = "van-den-oord", "chrabaszcz", "unknown"
 VERSIONS = (VAN_DEN_OORD, CHRABASZCZ, UNKNOWN)
 MAX_RECORD_BYTES = 1 << 16
@@ -34,9 +35,10 @@ def parse_version(text: str) -> str:
     raise unknown("data version", text, VERSIONS)
 
 
-def sample_rows(count: int) -> np.ndarray:
-    """The evenly spaced rows, first and last among them, that start-up reads."""
-    return np.linspace(0, count - 1, min(count, SAMPLE_ROWS)).astype(np.int64)
+def sample_rows(count: int, shape: tuple[int, ...]) -> np.ndarray:
+    """The evenly spaced rows, first and last among them, that start-up reads: fewer if images are large."""
+    rows = min(count, SAMPLE_ROWS, max(2, SAMPLE_VALUES // math.prod(shape)))
+    return np.linspace(0, count - 1, rows).astype(np.int64)
 
 
 def fingerprint(count: int, sample: np.ndarray) -> str:
@@ -95,7 +97,8 @@ def same_data(a: Identity | None, b: Identity | None) -> bool:
     return a["fingerprint"] == b.get("fingerprint") and len(hashes) <= 1
 
 
-def _overlap(a: Identity, b: Identity) -> bool:
+def overlap(a: Identity, b: Identity) -> bool:
+    """Whether the sets are seen to share images. A few in common, in different files, may go unseen."""
     (file_a, rows_a), (file_b, rows_b) = (
         (side.get("part_of") or side.get("fingerprint"), side.get("rows") or [0, side.get("count")])
         for side in (a, b)
@@ -112,7 +115,7 @@ def provenance_warnings(trained_on: Identity | None, evaluated_on: Identity) -> 
     warnings = []
     if same_data(trained_on, evaluated_on):
         warnings.append("these images are the model's training data, so the score is not a held-out one")
-    elif _overlap(trained_on, evaluated_on):
+    elif overlap(trained_on, evaluated_on):
         warnings.append("these images overlap the model's training data, so the score is not a held-out one")
     trained, evaluated = version_of(trained_on), version_of(evaluated_on)
     if trained != evaluated and UNKNOWN not in (trained, evaluated):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,19 +35,31 @@ __all__ = [
     "same_data",
 ]
 
+log = logging.getLogger("flows")
+
 _DEFAULTS = ArrayOptions()
 
 
 class ImageSet:
     """Rows of an array, converted to 8-bit pixels as they are read. Opening reads at most 1,024 of them."""
 
-    def __init__(self, array: np.ndarray, options: PixelOptions = _DEFAULTS, path: Path | None = None):
+    def __init__(
+        self,
+        array: np.ndarray,
+        options: PixelOptions = _DEFAULTS,
+        path: Path | None = None,
+        name: str = "the array",
+    ):
         self.path = path
-        self._name = path or "the array"
+        self._name = path or name
         if array.dtype.kind not in "biuf":
             raise FlowsError(f"{self._name} holds dtype {array.dtype}, not pixels: use uint8 [N, H, W, C]")
         self._array = channels_last(array, options.layout, self._name)
-        self._scale = find_scale(self._array[sample_rows(len(self))], options.pixel_range, self._name)
+        sample, pixel_range = self._array[sample_rows(len(self), self.shape)], options.pixel_range
+        self._record = read_record(path, fingerprint(len(self), sample)) if path else None
+        if self._record and pixel_range is None:
+            pixel_range = "8bit"  # however dark it is
+        self._scale = find_scale(sample, pixel_range, self._name)
         self._whole: ImageSet | None = None  # the set that this one is a part of,
         self._start = 0  # and where in it this one starts
 
@@ -83,13 +96,19 @@ class ImageSet:
 
     @functools.cached_property
     def _identity(self) -> Identity:
-        sample = self.read(sample_rows(len(self)))
+        sample = self.read(sample_rows(len(self), self.shape))
         mark = fingerprint(len(self), sample)
-        own = {"count": len(self), "shape": list(self.shape), "fingerprint": mark, "sketch": sketch(sample)}
+        own = {
+            "count": len(self),
+            "shape": list(self.shape),
+            "fingerprint": mark,
+            "sketch": sketch(sample),
+            "record": self._record,
+        }
         if self._whole is None:
-            return own | {"record": read_record(self.path, mark) if self.path else None}
-        whole, rows = self._whole.identity(), [self._start, self._start + len(self)]
-        return own | {"record": whole["record"], "part_of": whole["fingerprint"], "rows": rows}
+            return own
+        rows = [self._start, self._start + len(self)]
+        return own | {"part_of": self._whole.identity()["fingerprint"], "rows": rows}
 
 
 def open_images(
@@ -117,6 +136,10 @@ def open_images(
         )
     if size and images.shape[:2] != size:
         raise FlowsError(f"{found}, but {reason} says {show_shape(size)}: change that, or use another file")
+    if (images.identity()["record"] or {}).get("pixel_range") == "5bit" and not options.implied_bits:
+        log.warning(
+            "%s was prepared from 5-bit levels: only a 5-bit model's score on it means anything", path
+        )
     return images
 
 

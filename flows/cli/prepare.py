@@ -1,0 +1,54 @@
+"""`flows prepare`."""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from flows.cli.parse import parse
+from flows.data.options import PrepareOptions
+
+
+@dataclass(frozen=True)
+class Command:
+    """Turn images into the uint8 .npy file that train and evaluate read, with a record of their origin.
+
+    Sources are recognised by content: image files and folders; tar, zip, gzip, bzip2 and xz; Chrabaszcz's
+    and CIFAR's pickles; CIFAR binary; idx; TFRecords of Glow and TensorFlow Datasets; Hugging Face parquet;
+    npy and npz.
+    """
+
+    sources: tyro.conf.Positional[list[Path]]
+    """Folders, archives or files."""
+    out: Path
+    """The file to write. `flows train --data DIR` looks for DIR/train_HxW.npy and DIR/valid_HxW.npy."""
+    options: PrepareOptions
+
+
+@contextlib.contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """So that a scheduler's SIGTERM, like Ctrl-C, removes what is half written."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def main(argv: Sequence[str]) -> int:
+    command = parse(Command, "prepare", argv)
+    from flows.data.prepare import describe, prepare
+
+    with _termination_as_interrupt():
+        records = prepare(command.sources, command.out, **dataclasses.asdict(command.options))
+    for path, record in records.items():
+        print(describe(path, record))
+    return 0

@@ -1,0 +1,110 @@
+"""What a file's name says: its place in the order, its split, and whether it is clutter."""
+
+import functools
+import re
+import unicodedata
+from typing import NamedTuple
+
+from flows.data.options import Size
+
+_SPLIT_OF = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "valid"),
+    **dict.fromkeys(["test", "testing", "t10k"], "test"),
+}
+_WORDS = "|".join(_SPLIT_OF)
+_SPLIT_IN_FILE_NAME = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])")
+_SPLIT_AS_FOLDER = re.compile(rf"({_WORDS})[-_\dx]*")  # train2017 and valid_32x32, but not test_tube
+_ARCHIVE = re.compile(r".*\.(zip|tar|tgz|tbz2|txz)")
+# The names under which benchmark sets keep the same images at several sizes.
+_SIZE = re.compile(
+    rf"(?:{_WORDS})_(\d+)x(\d+)|/(\d+)x(\d+)/\d+\.\d+\.\d+/|imagenet(8|16|32|64)(?!\d)|-r(0\d|1[0-2])-s-"
+)
+_HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX(/|$)|@eaDir(/|$))")
+_LABELS = re.compile(r"(?<![a-z])(labels?|meta|metadata|annotations?)(?![a-z])")
+_IMAGE_SUFFIX = re.compile(r"\.(png|jpe?g|jfif|gif|bmp|tiff?|webp|avif|p[bgpn]m|jp2|hei[cf]|jxl)$")
+_DATA_NAME = re.compile(
+    r"\.(np[yz]|tar|tgz|zip|gz|bz2|xz|zst|7z|rar|parquet|tfrecords?(-\d+-of-\d+)?)$"
+    r"|(data_batch_\d+|test_batch|val_data)(\.bin)?$|idx3-ubyte$"
+)
+_DIGITS = re.compile("[0-9]+")
+
+
+class Part(NamedTuple):
+    """The part of a data set that a file belongs to, as far as names tell."""
+
+    split: str | None = None  # "train", "valid" or "test"
+    size: Size | None = None
+
+
+def natural_key(name: str) -> bytes:
+    """Sorts folder by folder, ignoring letter case, with 9 before 10; the same on every system."""
+    text = unicodedata.normalize("NFC", name).replace("/", "\1")
+    return f"{_DIGITS.sub(_by_value, text.casefold())}\0{text}".encode("utf-8", "surrogatepass")
+
+
+def _by_value(match: re.Match[str]) -> str:
+    digits = match[0].lstrip("0")
+    return f"0{chr(len(digits) + 1)}{digits}"
+
+
+def without_numbers(name: str) -> str:
+    return _DIGITS.sub("0", name)
+
+
+def without_compression(name: str) -> str:
+    return re.sub(r"(?i)\.(gz|bz2|xz)$", "", name)
+
+
+def is_hidden(name: str) -> bool:
+    return _HIDDEN.search(name) is not None
+
+
+def is_labels(basename: str) -> bool:
+    return _LABELS.search(basename) is not None and not re.search("image|img", basename)
+
+
+def claims_image(basename: str) -> bool:
+    return _IMAGE_SUFFIX.search(basename) is not None
+
+
+def claims_data(basename: str) -> bool:
+    return _DATA_NAME.search(basename) is not None
+
+
+def split_of_file(basename: str) -> str | None:
+    words = _SPLIT_IN_FILE_NAME.findall(basename)
+    return _SPLIT_OF[words[-1]] if words else "train" if basename.startswith("data_batch_") else None
+
+
+@functools.lru_cache(maxsize=256)
+def part_of_folder(folder: str) -> Part:
+    """The outermost folder or archive that names a split decides: val/train/ holds pictures of trains."""
+    splits = (_split_of_folder(name) for name in folder.lower().split("/"))
+    return Part(next(filter(None, splits), None), _stated_size(folder.lower() + "/"))
+
+
+def part_of_file(name: str) -> Part:
+    """For a file of many images, whose own name counts first."""
+    folder, _, basename = name.lower().rpartition("/")
+    return Part(split_of_file(basename) or part_of_folder(folder).split, _stated_size(name.lower()))
+
+
+def _split_of_folder(name: str) -> str | None:
+    if match := _SPLIT_AS_FOLDER.fullmatch(name):
+        return _SPLIT_OF[match[1]]
+    return split_of_file(name) if _ARCHIVE.fullmatch(name) else None
+
+
+def _stated_size(name: str) -> Size | None:
+    matches = _SIZE.findall(name)
+    if not matches:
+        return None
+    *sides, log2_side = matches[-1]
+    numbers = [2 ** int(log2_side)] if log2_side else [int(side) for side in sides if side]
+    return numbers[0], numbers[-1]
+
+
+def printable(name: str) -> str:
+    """`name` with undecodable bytes and terminal controls escaped."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
