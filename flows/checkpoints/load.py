@@ -30,7 +30,7 @@ def load(
     again, as a function or as "module:function": a name found in a file is never imported.
     """
     stored = _read(checkpoint, weights)
-    model = _build(stored, flow_constructor, precision)
+    model = build_model(stored, flow_constructor, precision)
     model.set_weights(pack_group(model, stored, weights))
     return model
 
@@ -41,8 +41,12 @@ def load_shared(
     weights: str = "ema",
     flow_constructor: Constructor = None,
     precision: str = "float32",
+    into: Model | None = None,
 ) -> tuple[Model, Checkpoint]:
-    """As `load`, on every rank, with only rank 0 reading. Also returns the checkpoint without its tensors."""
+    """As `load`, on every rank, with only rank 0 reading. Also returns the checkpoint without its tensors.
+
+    `into` is a model of the same spec to take the weights, which saves compiling a new one.
+    """
     on_chief: list[Checkpoint] = []
     flat: list[np.ndarray] = []
 
@@ -51,7 +55,7 @@ def load_shared(
         return dataclasses.replace(on_chief[0], tensors={})
 
     described = group.on_chief(read)
-    model = _build(described, flow_constructor, precision)
+    model = into or build_model(described, flow_constructor, precision)
     group.on_chief(lambda: flat.append(pack_group(model, on_chief.pop(), weights)))
     model.set_weights(group.broadcast_array(flat.pop() if flat else None))
     return model, described
@@ -71,7 +75,8 @@ def _read(checkpoint: PathLike, weights: str) -> Checkpoint:
     return read_checkpoint(checkpoint, [weights])
 
 
-def _build(stored: Checkpoint, flow_constructor: Constructor, precision: str) -> Model:
+def build_model(stored: Checkpoint, flow_constructor: Constructor, precision: str) -> Model:
+    """The model that `stored` describes, without weights."""
     name = stored.spec.name
     if isinstance(flow_constructor, str):
         if flow_constructor in PRESETS and flow_constructor != name:

@@ -31,12 +31,11 @@ class DamagedCheckpoint(FlowsError):
     """The file is cut off, altered or not a checkpoint at all."""
 
     def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(
-            f"{path} is damaged or is not a checkpoint ({cause}): use another one, or copy it again"
-        )
+        super().__init__(path, str(cause))
+        self.path, self.cause = path, str(cause)
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        return FlowsError, self.args
+    def __str__(self) -> str:
+        return f"{self.path} is damaged or is not a checkpoint ({self.cause}): use another, or copy it again"
 
 
 @dataclass

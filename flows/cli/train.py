@@ -1,0 +1,48 @@
+"""`flows train`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flows.cli.parse import parse
+from flows.cli.ranks import relaunch
+from flows.distributed import EXIT_STOPPED
+from flows.training.config import TrainConfig
+from flows.training.run import cluster_options, gather_settings, train
+from flows.training.settings import GROUP_OF, canonical, value_of
+
+
+@dataclass(frozen=True)
+class Flags(TrainConfig):
+    """Train a model, or continue the run in --logdir.
+
+    A preset replaces some of the defaults shown here with its own: `flows info PRESET` lists them.
+    """
+
+    config: Path | None = None
+    """A TOML file of these settings, named with underscores. Flags override it."""
+    stages: tuple[str, ...] = ()
+    """Overrides to run in turn, each in TOML's inline form, such as 'steps=500, lr=1e-4'."""
+    hooks: tuple[str, ...] = ()
+    """EVERY:module:function calls that function with the trainer every so many steps."""
+
+
+def main(argv: Sequence[str]) -> int:
+    # If this process was started for this command, the time that it has spent on imports counts too.
+    started = time.monotonic() - (time.process_time() if sys.argv[-len(argv) :] == list(argv) else 0.0)
+    flags = parse(Flags, "train", argv)
+    # Only the flags that were typed may override the file and the preset's recipe.
+    words = [word.partition("=")[0] for word in argv if word.startswith("--")]
+    typed = {canonical(word[2:]).removeprefix("no_") for word in words}
+    given = {
+        name: value_of(flags, name) for name in typed - {"config"} if name in GROUP_OF or name in vars(flags)
+    }
+    settings = gather_settings(flags.config, given)
+    if (code := relaunch(cluster_options(settings), "train", argv)) is not None:
+        return code
+    result = train(**settings, started=started)
+    if result.summary:
+        print(result.summary, flush=True)
+    return EXIT_STOPPED if result.state == "stopped" else 0

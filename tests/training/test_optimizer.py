@@ -1,0 +1,116 @@
+"""Each rule against its published update, written out per parameter in float64."""
+
+import numpy as np
+import pytest
+
+from flows.backend import tf
+from flows.errors import FlowsError
+from flows.training.config import OptimizerOptions
+from flows.training.optimizer import GROUPS, Optimizer
+
+SHAPES = {"dequant/W": (3, 3, 2, 4), "flow/a/W": (6, 3), "flow/a/b": (3,), "flow/ab/W": (5, 4), "flow/s": ()}
+LR = 0.05
+
+
+def flat(parameters):
+    return np.concatenate([np.ravel(parameters[path]) for path in SHAPES]).astype(np.float32)
+
+
+def random(rng):
+    return {path: rng.normal(size=shape) for path, shape in SHAPES.items()}
+
+
+def optimizer_at(weights, **options):
+    optimizer = Optimizer(OptimizerOptions(**options), SHAPES)
+    for group in ("raw", "ema"):
+        optimizer.vectors[group].assign(flat(weights))
+    return optimizer
+
+
+def reject(vector, w, axes):
+    return vector - w * (w * vector).sum(axes, keepdims=True) / (w * w).sum(axes, keepdims=True)
+
+
+def adamp_projection(w, g, p):
+    for name, axes in [("channel", tuple(range(w.ndim - 1))), ("layer", None)] if w.ndim > 1 else []:
+        cosine = np.abs((w * g).sum(axes)) / np.sqrt((w * w).sum(axes) * (g * g).sum(axes))
+        if cosine.max() < 0.1 / np.sqrt(w.size / cosine.size):
+            return reject(p, w, axes), 0.1, name
+    return p, 1.0, "none"
+
+
+@pytest.mark.parametrize(("rule", "decay"), [("adam", 0), ("adamw", 0.3), ("adamax", 0), ("adamp", 0.3)])
+def test_rule_follows_its_paper(rule, decay):
+    rng, b1, b2, eps = np.random.default_rng(0), 0.8, 0.95, 1e-3
+    w = random(rng)
+    options = {"beta1": b1, "beta2": b2, "epsilon": eps, "max_grad_norm": 0}
+    optimizer = optimizer_at(w, optimizer=rule, weight_decay=decay, **options)
+    m, v, views = dict.fromkeys(w, 0.0), dict.fromkeys(w, 0.0), set()
+    for t in range(1, 6):
+        g = random(rng)
+        g["dequant/W"] = reject(g["dequant/W"], w["dequant/W"], (0, 1, 2))  # as if weight-normed
+        g["flow/a/W"] = reject(g["flow/a/W"], w["flow/a/W"], None)  # as if followed by a layer norm
+        optimizer.apply(tf.constant(flat(g)), 1.0, LR, t, t)
+        for k in w:
+            m[k] = b1 * m[k] + (1 - b1) * g[k]
+            if rule == "adamax":
+                v[k] = np.maximum(b2 * v[k], np.abs(g[k]))
+                p = m[k] / (1 - b1**t) / (v[k] + eps)
+            else:
+                v[k] = b2 * v[k] + (1 - b2) * g[k] ** 2
+                p = m[k] / (1 - b1**t) / (np.sqrt(v[k] / (1 - b2**t)) + eps)
+            p, ratio, view = adamp_projection(w[k], g[k], p) if rule == "adamp" else (p, 1.0, None)
+            views.add(view)
+            w[k] = w[k] * (1 - LR * decay * ratio) - LR * p
+        np.testing.assert_allclose(optimizer.array("raw"), flat(w), atol=2e-6)
+    assert rule != "adamp" or views == {"channel", "layer", "none"}
+
+
+@pytest.mark.parametrize(("scale", "clipped"), [(0.5, True), (0.001, False)])
+def test_clips_the_global_norm_and_reports_it_per_flow(scale, clipped):
+    rng = np.random.default_rng(1)
+    optimizer, g = optimizer_at(random(rng), max_grad_norm=2.0), scale * flat(random(rng))
+    norms = optimizer.apply(tf.constant(g / scale), scale, LR, 1, 1)
+    assert optimizer.flows == ["dequant", "flow"]
+    np.testing.assert_allclose(norms, [np.linalg.norm(x) for x in (g, g[:72], g[72:])], rtol=1e-5)
+    expected = 2 * g / np.linalg.norm(g) if clipped else g
+    np.testing.assert_allclose(optimizer.array("optimizer/m"), 0.1 * expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("ramp", "t", "decay"), [(False, 1, 0.9), (True, 1, 2 / 11), (True, 1000, 0.9)])
+def test_average_follows_the_new_weights(ramp, t, decay):
+    rng = np.random.default_rng(2)
+    w = random(rng)
+    optimizer = optimizer_at(w, ema_decay=0.9, ema_ramp=ramp)
+    optimizer.apply(tf.constant(flat(random(rng))), 1.0, 1.0, 1, t)
+    expected = decay * flat(w) + (1 - decay) * optimizer.array("raw")
+    np.testing.assert_allclose(optimizer.array("ema"), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_a_gradient_without_a_finite_norm_changes_nothing(bad):
+    rng = np.random.default_rng(3)
+    optimizer, g = optimizer_at(random(rng)), flat(random(rng))
+    optimizer.apply(tf.constant(g), 1.0, LR, 1, 1)
+    before = [optimizer.array(group).tobytes() for group in GROUPS]
+    g[80] = bad
+    assert not np.isfinite(optimizer.apply(tf.constant(g), 1.0, LR, 2, 2)[0])
+    assert [optimizer.array(group).tobytes() for group in GROUPS] == before
+
+
+def test_frozen_parts_neither_move_nor_decay_nor_count_in_the_norm():
+    rng = np.random.default_rng(4)
+    w, g = random(rng), flat(random(rng))
+    optimizer = optimizer_at(w, optimizer="adamw", weight_decay=0.5, freeze=("flow/a",))
+    frozen = flat({path: np.full(shape, path.startswith("flow/a/")) for path, shape in SHAPES.items()}) > 0
+    g[frozen] = np.nan
+    assert optimizer.apply(tf.constant(g), 1.0, LR, 1, 1)[0] == pytest.approx(np.linalg.norm(g[~frozen]))
+    for group in ("raw", "ema"):
+        assert np.array_equal(optimizer.array(group) == flat(w), frozen)
+
+
+def test_freezing_nothing_or_everything_is_refused():
+    with pytest.raises(FlowsError, match="did you mean 'dequant'"):
+        Optimizer(OptimizerOptions(freeze=("dequnat",)), SHAPES)
+    with pytest.raises(FlowsError, match="no parameter to train"):
+        Optimizer(OptimizerOptions(freeze=("dequant", "flow/")), SHAPES)

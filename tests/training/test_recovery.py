@@ -1,0 +1,121 @@
+"""Non-finite steps, damaged checkpoints, full disks and the mirror."""
+
+import resource
+import shutil
+
+import numpy as np
+import pytest
+
+from flows.backend import tf
+from flows.checkpoints.store import checkpoint_path, read_checkpoint
+from flows.errors import FlowsError
+from tests.training.toys import metrics, snapshot, status, steps_logged, steps_saved, stored_bytes
+
+
+def blow_up_at(bad_step, times):
+    """A schedule whose one huge rate ruins the weights, the first few times that it is reached."""
+    left = [1e30] * times
+    return lambda step: left.pop() if step == bad_step and left else 0.01
+
+
+def test_a_bad_batch_is_skipped_and_debug_names_the_layer(fit, data, tmp_path):
+    images = np.load(data / "train_4x4.npy")
+    images[17] = 255
+    np.save(data / "train_4x4.npy", images)
+    settings = {"model": "tests.training.toys:trapped", "total_bs": 8, "steps": 10, "init_bs": 2}
+    fit(**settings, steps_per_dump=1, keep_last=0, ema_decay=0.5)
+    run = tmp_path / "run"
+    skipped = sorted(set(range(1, 11)) - set(steps_logged(run)))
+    assert len(skipped) == 2 and metrics(run, "skipped")[-1]["skipped"] == 2  # once in each epoch
+    state = read_checkpoint(run, groups=()).state
+    assert (state["step"], state["optimizer_steps"], state["ema_steps"]) == (10, 8, 8)
+    with pytest.raises(FlowsError, match=f"step {skipped[0]} is not finite, beginning at flow/trap"):
+        fit("debug", **settings, debug=True)
+
+
+@pytest.mark.parametrize("steps", [50, 6])
+def test_divergence_fails_and_keeps_the_last_good_checkpoint(fit, tmp_path, steps):
+    with pytest.raises(FlowsError, match="diverged.*last good checkpoint is .*step-00000002"):
+        fit(steps=steps, lr_schedule=blow_up_at(4, 1), max_skipped=3, steps_per_dump=2, keep_last=1)
+    assert steps_saved(tmp_path / "run") == [2, 4] and status(tmp_path / "run")["state"] == "failed"
+
+
+def test_rollback_warms_up_again_with_fresh_noise(fit, tmp_path):
+    run = tmp_path / "run"
+    settings = {"steps": 12, "max_skipped": 2, "steps_per_dump": 3, "max_rollbacks": 1}
+    fit(**settings, lr_schedule=blow_up_at(6, 1))
+    fit("smooth", **settings, lr_schedule=blow_up_at(6, 0))
+    lines, smooth = metrics(run), metrics(tmp_path / "smooth")
+    assert steps_logged(run) == list(range(1, 13))
+    assert [line["lr"] for line in lines[2:5]] == [0.01, 0.005, 0.01]
+    assert [line["rollbacks"] for line in lines[2:4]] == [0, 1]
+    assert lines[2]["bpd"] == smooth[2]["bpd"] and 0 < abs(lines[3]["bpd"] - smooth[3]["bpd"]) < 0.05
+
+
+def test_rollbacks_are_bounded_and_can_go_back_to_the_start(fit, caplog):
+    with pytest.raises(FlowsError, match="diverged"):
+        fit(steps=12, max_skipped=2, max_rollbacks=2, lr_schedule=blow_up_at(2, 3))
+    assert caplog.text.count("back to step 0") == 2
+
+
+def test_a_damaged_newest_checkpoint_falls_back_loudly(fit, tmp_path, caplog):
+    run, settings = tmp_path / "run", {"steps": 6, "steps_per_dump": 2}
+    newest = fit(**settings).checkpoint
+    expected, content = stored_bytes(newest), newest.read_bytes()
+    newest.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    fit(**settings)
+    assert "DAMAGED" in caplog.text and "falling back to step 4" in caplog.text
+    assert stored_bytes(run) == expected and steps_logged(run) == [1, 2, 3, 4, 5, 6]
+    assert steps_logged(run, "valid_bpd") == [6] and newest.with_suffix(".damaged").exists()
+
+    for step in (2, 4, 6):
+        checkpoint_path(run, step).write_bytes(content[:100])
+    before = snapshot(run)
+    with pytest.raises(FlowsError, match="no sound checkpoint"):
+        fit(**settings)
+    assert snapshot(run) == before
+
+
+def test_a_failed_write_loses_nothing_saved(fit, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_disk(trainer):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+
+    settings = {"steps": 6, "steps_per_dump": 2, "keep_last": 1}
+    try:
+        with pytest.raises(FlowsError, match="cannot write .*step-00000004.*Earlier checkpoints are intact"):
+            fit(**settings, hooks=(3, fill_disk))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-00000002.safetensors"]
+    assert fit(**settings).step == 6 and steps_logged(tmp_path / "run") == [1, 2, 3, 4, 5, 6]
+
+
+def test_checkpoints_by_minutes(fit, tmp_path):
+    def pass_ten_minutes(trainer):
+        trainer.clock_zero -= 600
+
+    fit(steps=7, minutes_per_dump=25, hooks=pass_ten_minutes)
+    assert steps_saved(tmp_path / "run") == [3, 6, 7]
+
+
+def test_a_lost_run_continues_from_its_mirror(fit, tmp_path):
+    run, mirror = tmp_path / "run", tmp_path / "mirror"
+    settings = {"steps_per_dump": 2, "keep_last": 2, "mirror": mirror}
+    fit(**settings, steps=6)
+    assert steps_saved(mirror) == [4, 6] and stored_bytes(mirror) == stored_bytes(run)
+    shutil.rmtree(run)
+    with pytest.raises(FlowsError, match="holds checkpoints of an earlier run"):
+        fit(**settings, steps=8)
+    shutil.copytree(mirror / "checkpoints", run / "checkpoints")
+    fit(**settings, steps=8)
+    assert steps_logged(run) == [7, 8]
+
+
+def test_a_mirror_is_any_gfile_path_and_its_failure_only_warns(fit, tmp_path, caplog):
+    fit("memory", steps=1, mirror="ram://copies")
+    assert tf.io.gfile.listdir("ram://copies/checkpoints") == ["step-00000001.safetensors"]
+    (tmp_path / "file").touch()
+    assert fit(steps=2, mirror=tmp_path / "file/copies").state == "finished"
+    assert "cannot copy step-00000002.safetensors to --mirror" in caplog.text

@@ -1,0 +1,105 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+from flows.cli.main import main
+from flows.errors import FlowsError
+from flows.models.presets import PRESETS
+from flows.training.config import TrainConfig
+from flows.training.recipes import RECIPES
+from flows.training.run import gather_settings, train
+from flows.training.settings import checked, configure, flatten
+
+
+def test_every_setting_has_a_name_of_its_own():
+    values = dataclasses.asdict(TrainConfig()).values()
+    assert len(flatten(TrainConfig())) == sum(len(v) if isinstance(v, dict) else 1 for v in values)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_has_a_valid_recipe_and_a_length(preset):
+    assert configure(checked(RECIPES[preset]) | {"model": preset}).limits.steps > 0
+    assert configure({"model": preset, "minutes": 1.0}).limits.steps is None
+
+
+def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
+    file = tmp_path / "run.toml"
+    text = (
+        'model = "tests.training.toys:linear"\nsteps = 1e3\nbatch-size = 5\nlr = 1\nflip = true\nseed = 4\n'
+    )
+    file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    flags = f"--config {file} --data {data} --logdir {tmp_path / 'run'} --n_epochs=0.5 --no-flip --seed 0"
+    assert (
+        main(["train", *flags.split(), "--batch-size", "7", "--sample-count", "0", "--iw-samples", "0"]) == 0
+    )
+    stored = json.loads((tmp_path / "run/config.json").read_text())
+    expected = {"total_bs": 7, "lr": 1.0, "flip": False, "seed": 0, "steps": None, "n_epochs": 0.5}
+    assert {name: stored[name] for name in expected} == expected
+    assert json.loads((tmp_path / "run/status.json").read_text())["step"] == 3  # 20 images, rounded up
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"total_bz": 3}, "unknown setting 'total_bz': did you mean 'total_bs'"),
+        ({"total_bs": 0}, "--total-bs must be from 1"),
+        ({"total_bs": 4, "batch_size": 4}, "given twice"),
+        ({"steps": 1.5}, "--steps must be a whole number"),
+        ({"steps": True}, "--steps must be a whole number"),
+        ({"steps": -1}, "--steps must not be negative"),
+        ({"steps": 1, "n_epochs": 1}, "--steps and --n-epochs"),
+        ({"lr": float("nan")}, "--lr must be a finite number"),
+        ({"flip": "no"}, "--flip must be true or false"),
+        ({"ema_decay": 1}, "--ema-decay must be below 1"),
+        ({"optimizer": "adamv"}, "did you mean"),
+        ({"weight_decay": 0.1}, "--optimizer adamw"),
+        ({"lr_schedule": "cosin"}, "did you mean 'cosine'"),
+        ({"lr_schedule": "piecewise"}, "needs --lr-pieces"),
+        ({"lr_pieces": ["20-10:1"]}, "STEP:RATE"),
+        ({"lr_schedule": "linear", "decay_over": "minutes"}, "needs --minutes"),
+        ({"model": "flowpp-tniy"}, "did you mean 'flowpp-tiny'"),
+        ({"data": None}, "give --data"),
+        ({"patience": 2, "steps_per_val": 0}, "need validation"),
+        ({"init_only": "flow"}, "give --init-from"),
+        ({"hooks": [(0, print)]}, "must be a function"),
+        ({"hooks": "5:nowhere:hook"}, "--hooks nowhere:hook"),
+        ({"stages": [{}, {"stpes": 1}]}, "stage 2: unknown setting 'stpes'"),
+        ({"stages": ["lr=1", "lr: 2"]}, "stage 2: give a table"),
+        ({"stages": [{"logdir": "x"}]}, "cannot set logdir"),
+        ({"bits": 8, "dataset": "imagenet64_5bit", "size": 32}, "disagree"),
+        ({"holdout": 40}, "leaves none of the 40"),
+        ({"data": "nowhere"}, "nowhere does not exist"),
+    ],
+)
+def test_mistakes_are_named_and_nothing_is_written(settings, message, data, tmp_path):
+    with pytest.raises(FlowsError, match=message):
+        train(**{"data": data, "logdir": tmp_path / "run", "model": "flowpp-tiny"} | settings)
+    assert not list(tmp_path.glob("run/*"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"warmup_step = 3", "run.toml: unknown setting 'warmup_step': did you mean 'warmup_steps'"),
+        (b"[training]\nsteps = 3", r"remove the heading \[training\]"),
+        (b"[optimizer]\nlr = 3", r"remove the heading \[optimizer\]"),
+        (b"steps: 3", "not valid TOML.*line 1"),
+        ("steps = 3".encode("utf-16"), "save it as UTF-8"),
+        (b"#" * 2**21, "too large"),
+    ],
+    ids=range(6),
+)
+def test_bad_files(content, message, tmp_path):
+    (tmp_path / "run.toml").write_bytes(content)
+    with pytest.raises(FlowsError, match=message):
+        gather_settings(tmp_path / "run.toml", {})
+
+
+def test_help_does_not_import_tensorflow():
+    code = "import sys, flows.cli.train, flows.cli.info; print('tensorflow' in sys.modules, flush=True)"
+    code += "; flows.cli.train.main(['--help'])"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert shown.startswith("False") and "--restore-checkpoint" in shown

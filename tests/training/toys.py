@@ -1,0 +1,74 @@
+"""Models that compile in a moment, and hooks for runs in other processes."""
+
+import json
+import os
+import signal
+
+from flows.backend import tf
+from flows.bijections.base import Bijection, Chain, per_image
+from flows.bijections.linear import Norm, Pointwise
+from flows.checkpoints.store import list_checkpoints, read_checkpoint
+
+
+def linear(spec):
+    return None, Chain(norm=Norm(), mix=Pointwise()), None
+
+
+def deeper(spec):
+    return None, Chain(norm=Norm(), mix=Pointwise(), extra=Pointwise()), None
+
+
+class Trap(Bijection):
+    """The identity, but NaN for an image that is white all over."""
+
+    def forward(self, x, context=None):
+        white = tf.reduce_min(x, [1, 2, 3], keepdims=True) > 2.8
+        return x + tf.where(white, tf.constant(float("nan"), x.dtype), 0), per_image(x)
+
+    def inverse(self, y, context=None):
+        return y, per_image(y)
+
+
+def trapped(spec):
+    return None, Chain(trap=Trap(), mix=Pointwise()), None
+
+
+def terminate_last_rank(trainer):
+    if trainer.group.rank == trainer.group.size - 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def drift(trainer):
+    weights = trainer.optimizer.vectors["raw"]
+    weights.assign(weights * (1 + 1e-6 * trainer.group.rank))
+
+
+def kill(trainer):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def metrics(logdir, key="bpd"):
+    lines = [json.loads(line) for line in (logdir / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if key in line]
+
+
+def steps_logged(logdir, key="bpd"):
+    return [line["step"] for line in metrics(logdir, key)]
+
+
+def steps_saved(logdir):
+    return [read_checkpoint(path, groups=()).step for path in list_checkpoints(logdir)]
+
+
+def status(logdir):
+    return json.loads((logdir / "status.json").read_text())
+
+
+def stored_bytes(path):
+    """Every tensor of a checkpoint, for exact comparison."""
+    tensors = read_checkpoint(path).tensors
+    return {(group, name): array.tobytes() for group in tensors for name, array in tensors[group].items()}
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
