@@ -81,10 +81,22 @@ def map_array(file: IO[bytes], header: Header, name: object) -> np.ndarray:
 
 
 def advise(array: np.ndarray, advice: str) -> None:
-    """Tell the kernel how a mapped array will be used, on systems that listen."""
-    memory: Any = array.base
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(getattr(mmap, advice))
+    """Tell the kernel how an array will be used, if it is a read-only mapping and the system listens."""
+    memory: Any = array
+    while isinstance(memory, np.ndarray):
+        memory = memory.base
+    if isinstance(memory, mmap.mmap) and memoryview(memory).readonly:
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(getattr(mmap, advice))
+
+
+def take_scattered(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`array[rows]`, letting go of the pages on the way: the kernel may map 2 MB around each row."""
+    taken = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    for start in range(0, len(rows), 32):
+        taken[start : start + 32] = array[rows[start : start + 32]]
+        advise(array, "MADV_DONTNEED")
+    return taken
 
 
 def spool(stream: IO[bytes], folder: Path | None) -> IO[bytes]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from flows.data import folders
-from flows.data.arrays import holds_split, open_array
+from flows.data.arrays import holds_split, open_array, take_scattered
 from flows.data.options import ArrayOptions, PixelOptions, Shape, Split, show_shape
 from flows.data.pixels import channels_last, find_scale
 from flows.data.provenance import (
@@ -55,7 +55,7 @@ class ImageSet:
         if array.dtype.kind not in "biuf":
             raise FlowsError(f"{self._name} holds dtype {array.dtype}, not pixels: use uint8 [N, H, W, C]")
         self._array = channels_last(array, options.layout, self._name)
-        sample, pixel_range = self._array[sample_rows(len(self), self.shape)], options.pixel_range
+        sample, pixel_range = self._sample(), options.pixel_range
         self._record = read_record(path, fingerprint(len(self), sample)) if path else None
         if self._record and pixel_range is None:
             pixel_range = "8bit"  # however dark it is
@@ -94,9 +94,12 @@ class ImageSet:
         """What checkpoints and results keep of this set, as JSON values."""
         return copy.deepcopy(self._identity)
 
+    def _sample(self) -> np.ndarray:
+        return take_scattered(self._array, sample_rows(len(self), self.shape))
+
     @functools.cached_property
     def _identity(self) -> Identity:
-        sample = self.read(sample_rows(len(self), self.shape))
+        sample = self._scale.convert(self._sample(), self._name)
         mark = fingerprint(len(self), sample)
         own = {
             "count": len(self),

@@ -144,6 +144,12 @@ def test_a_lone_array_is_never_its_own_validation_set(tmp_path):
     assert len(open_images(tmp_path / "c.npz", "valid")) == 2
 
 
+def test_changes_to_a_callers_copy_on_write_mapping_survive(tmp_path):
+    array = np.load(write_file(tmp_path / "x.npy", npy(CLEAN)), mmap_mode="c")
+    array[0] = 99
+    assert (ImageSet.from_array(array).read([0]) == 99).all()
+
+
 def test_subsets_renumber_their_rows():
     part = ImageSet.from_array(CLEAN).subset(2, 99).subset(1, 4)
     assert_same(everything(part), CLEAN[3:6])
