@@ -11,7 +11,7 @@ from flows.evaluation.options import whole_number
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(ModelFlags):
-    """Turn latents into images, in the precision that the latents are stored in."""
+    """Turn latents into images."""
 
     latents: Path
     """A .npy file with one row of latents per image, as `flows encode` writes it."""
@@ -29,9 +29,7 @@ def main(argv: Sequence[str]) -> int:
     from flows.evaluation.latents import decode_file, open_latents
 
     latents = open_latents(flags.latents)
-    model = load(
-        flags.checkpoint, flags.weights, flags.model, "float64" if latents.itemsize > 4 else "float32"
-    )
+    model = load(flags.checkpoint, flags.weights, flags.model)
     decode_file(model, latents, flags.latents, flags.out, flags.columns)
     print(f"wrote {len(latents)} images to {flags.out}")
     return 0

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from flows.cli.model_flags import DataFlags, ModelFlags
 from flows.cli.parse import parse
@@ -21,8 +20,6 @@ class Flags(DataFlags, ModelFlags):
     """Encode only the first rows of the data."""
     seed: int = 0
     """Keys the augmented dimensions, which only VFlow models have."""
-    precision: Literal["float32", "float64"] = "float32"
-    """Of the model and of the file."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -32,11 +29,10 @@ def main(argv: Sequence[str]) -> int:
     from flows.evaluation.inputs import first_rows, open_for
     from flows.evaluation.latents import encode_file
 
-    model = load(flags.checkpoint, flags.weights, flags.model, flags.precision)
+    model = load(flags.checkpoint, flags.weights, flags.model)
     images = first_rows(open_for(model.spec, flags.data, flags.split, flags.arrays), flags.limit)
     if inexact := encode_file(model, images, flags.out, flags.seed):
-        advice = ": encode with --precision float64" if flags.precision == "float32" else ""
-        message = "%d images, the first in row %d, will not decode to their exact pixels%s"
-        logging.getLogger("flows").warning(message, len(inexact), inexact[0], advice)
+        message = "%d images, the first in row %d, will not decode to their exact pixels"
+        logging.getLogger("flows").warning(message, len(inexact), inexact[0])
     print(f"wrote {len(images)} rows of {model.latent_size} latents to {flags.out}")
     return 0

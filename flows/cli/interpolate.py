@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from flows.cli.model_flags import DataFlags, ModelFlags
 from flows.cli.parse import parse
@@ -25,8 +24,6 @@ class Flags(DataFlags, ModelFlags):
     """Images per walk, both ends included."""
     seed: int = 0
     """Keys the augmented dimensions, which only VFlow models have."""
-    precision: Literal["float32", "float64"] = "float32"
-    """Of the model."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -39,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     from flows.evaluation.inputs import open_for
     from flows.evaluation.latents import write_walks
 
-    model = load(flags.checkpoint, flags.weights, flags.model, flags.precision)
+    model = load(flags.checkpoint, flags.weights, flags.model)
     images = open_for(model.spec, flags.data, flags.split, flags.arrays)
     pairs = list(zip(flags.pairs[::2], flags.pairs[1::2], strict=True))
     write_walks(model, images, pairs, flags.out, flags.steps, flags.seed)

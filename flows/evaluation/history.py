@@ -1,4 +1,4 @@
-"""What a run folder holds about its past. The run may be alive, so any file may be missing or half written."""
+"""What a run folder says of its past. The run may be alive, so a file may be missing or half written."""
 
 import contextlib
 import json

@@ -11,29 +11,26 @@ from flows.errors import FlowsError
 from flows.evaluation.inputs import chunks
 from flows.evaluation.meter import Meter
 from flows.evaluation.outputs import check_array, check_images, write_array, write_images
-from flows.evaluation.scoring import without_tf32
 from flows.models.model import Model
 
 
 def encode_file(model: Model, images: ImageSet, path: Path, seed: int = 0) -> list[int]:
     """Write the latents [N, latent_size] of `images`. Returns the rows that do not decode to their pixels."""
     shape = (len(images), model.latent_size)
-    dtype = np.dtype("float64" if model.precision == "float64" else "float32")
-    check_array(path, shape, dtype.itemsize, [images.path])
+    check_array(path, shape, 8, [images.path])
     inexact: list[int] = []
 
     def encoded() -> Iterator[np.ndarray]:
         for rows in _metered(len(images)):
             pixels = images.read(rows)
-            latents = model.encode(pixels, seed=seed, start=rows.start).astype(dtype)
+            latents = model.encode(pixels, seed=seed, start=rows.start)
             finite = np.isfinite(latents).all(axis=1)
             decoded = model.decode(np.where(finite[:, None], latents, 0))
             exact = finite & (model.to_levels(decoded) == model.to_levels(pixels)).all(axis=(1, 2, 3))
             inexact.extend(np.array(rows)[~exact].tolist())
             yield latents
 
-    with without_tf32():
-        write_array(path, encoded(), shape, dtype)
+    write_array(path, encoded(), shape, np.float64)
     return inexact
 
 
@@ -56,15 +53,13 @@ def decode_file(
                 raise FlowsError(f"row {rows[bad[0]]} of {source} is not finite: mend or remove that row")
             yield model.decode(chunk)
 
-    with without_tf32():
-        write_images(path, decoded(), shape, columns)
+    write_images(path, decoded(), shape, columns)
 
 
 def interpolate(model: Model, first: np.ndarray, last: np.ndarray, steps: int, seed: int = 0) -> np.ndarray:
     """`steps` images [steps, H, W, C] on the arc between the latents of two images, both ends included."""
-    with without_tf32():
-        start, end = model.encode(np.stack([first, last]), seed=seed)
-        return model.decode(arc(start, end, np.linspace(0, 1, steps)))
+    start, end = model.encode(np.stack([first, last]), seed=seed)
+    return model.decode(arc(start, end, np.linspace(0, 1, steps)))
 
 
 def write_walks(
@@ -85,7 +80,7 @@ def arc(start: np.ndarray, end: np.ndarray, times: np.ndarray) -> np.ndarray:
     A Gaussian's mass lies on a thin shell. The plain line cuts through the inside, and would give a
     washed-out middle.
     """
-    start, end, times = start.astype(np.float64), end.astype(np.float64), times[:, None]
+    times = times[:, None]
     line = (1 - times) * start + times * end
     wanted = (1 - times) * np.linalg.norm(start) + times * np.linalg.norm(end)
     return line * (wanted / np.maximum(np.linalg.norm(line, axis=1, keepdims=True), 1e-30))

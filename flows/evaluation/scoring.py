@@ -69,7 +69,7 @@ def batch_size(model: Model) -> int:
     if on_gpu():
         return 1024
     affordable = 2**38 * workers() // max(1, model.layout.size * model.dims)
-    return 2 ** (min(max(affordable, 8 * workers()), 1024).bit_length() - 1)
+    return 2 ** (min(max(affordable, max(8, model.micro_batch) * workers()), 1024).bit_length() - 1)
 
 
 def _batches(

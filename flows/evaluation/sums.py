@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from flows.models.model import Terms
+    from flows.models.bound import Terms
 
 TERMS = ("dequantization", "augmentation", "flow")
 

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from flows.evaluation.compare import compare
+from flows.evaluation.run import evaluate
+from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
+
+IMAGES = noise_images(12)
+
+
+@pytest.fixture
+def scored(tmp_path):
+    def score(name, images=IMAGES, iw_samples=2, **model):
+        files = {"json": tmp_path / f"{name}.json", "per_image": tmp_path / f"{name}.csv"}
+        checkpoint = save_bell(tmp_path / name, **model)
+        evaluate(checkpoint, images, iw_samples=iw_samples, flow_constructor=BELL, **files)
+        return files["json"]
+
+    return score
+
+
+def bpd(path):
+    return np.array(read_json(path)["per_image"]["bpd"])
+
+
+def test_the_interval_is_that_of_a_paired_t_test(scored, tmp_path, capsys):
+    first, second = scored("a"), scored("b", gain=1.9)
+    flows("compare", first, second.with_suffix(".csv"), "--confidence", 0.9, "--json", tmp_path / "c.json")
+    result = read_json(tmp_path / "c.json")
+    np.testing.assert_allclose(
+        result["interval"], stats.ttest_rel(bpd(second), bpd(first)).confidence_interval(0.9)
+    )
+    assert result["difference"] == pytest.approx((bpd(second) - bpd(first)).mean())
+    assert result["warnings"] == [] and "90% confidence interval" in capsys.readouterr().out
+    assert compare(first, first).interval == (0, 0)
+
+
+def test_images_are_paired_by_their_pixels(scored):
+    first, second = scored("a"), scored("b", IMAGES[::-1][:5])
+    result = compare(first, second)
+    assert result.difference == pytest.approx(bpd(second).mean() - bpd(first)[7:].mean())
+    assert "the data differ" in result.warnings[0] and result.num_images == 5
+    assert compare(first, scored("c", IMAGES[:1])).interval is None
+
+
+def test_it_says_what_differs(scored, capsys):
+    first = scored("a")
+    flows("compare", first, scored("b", iw_samples=4, bits=5))
+    said = capsys.readouterr().err
+    assert "K differs (iw_samples 2 and 4)" in said and "bits differ (3 and 5)" in said
+    flows("compare", first, scored("c", noise_images(12, seed=1)), expect=1)
+    assert "the data differ" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [None, b"", b'{"bpd": 3', b'{"bpd": 3}', b"a,b\n1,2\n", b"\x93NUMPY"])
+def test_other_files_are_refused(tmp_path, capsys, content):
+    if content is not None:
+        (tmp_path / "x.json").write_bytes(content)
+    flows("compare", tmp_path / "x.json", tmp_path / "x.json", expect=1)
+    assert "x.json" in capsys.readouterr().err

@@ -1,0 +1,101 @@
+import base64
+import io
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from flows.evaluation.history import read_curves
+from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
+
+MARKUP = '<img src=x onerror=alert(1)><script>"é&amp;{{7*7}}'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.images, self.text = set(), {}, ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            self.images[dict(attributes)["alt"]] = dict(attributes)["src"]
+
+    def handle_data(self, data):
+        self.text += data
+
+    def pixels(self, alt):
+        return np.array(Image.open(io.BytesIO(base64.b64decode(self.images[alt].partition(",")[2]))))
+
+
+def report(run, *flags):
+    flows("report", run, *flags)
+    return Page((run / "report.html").read_text())
+
+
+@pytest.fixture
+def run(tmp_path, data):
+    folder = tmp_path / MARKUP
+    save_bell(folder, config={"data": str(data), "valid_data": str(data), MARKUP: MARKUP})
+    lines = [
+        {"step": 1, "bpd": 9.0},
+        {"step": 2, "bpd": None},
+        {"step": 3, "bpd": 4.0},
+        {"step": 3, "valid_bpd": 4.5},
+    ]
+    (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)) + '\n{"step": 4, "bp')
+    return folder
+
+
+def test_curves_survive_a_half_written_log(run):
+    curves = {label: points.tolist() for label, points in read_curves(run).items()}
+    assert curves == {"training": [[1, 9], [3, 4]], "validation": [[3, 4.5]]}
+
+
+def test_the_page_holds_everything_and_names_stay_text(run, data):
+    flows("evaluate", run, "--data", data, "--model", BELL, "--iw-samples", 4, "--json", run / "mine.json")
+    page, result = report(run, "--model", BELL), read_json(run / "mine.json")
+    assert f"{result['bpd']:.4f} ± {result['bpd_stderr']:.4f} bits/dim" in page.text
+    assert result["weights_hash"] in page.text and result["data"]["fingerprint"] in page.text
+    assert page.text.count(MARKUP) >= 4 and not page.tags & {"script", "link", "a"}
+    assert all(source.startswith("data:image/") for source in page.images.values())
+    assert sum("svg" in source[:20] for source in page.images.values()) == 3
+    assert sum(alt.startswith("Samples at") for alt in page.images) == 4
+    best, worst = np.argmin(result["per_image"]["bpd"]), np.argmax(result["per_image"]["bpd"])
+    most, least = page.text.split("Most likely images")[1].split("Least likely images")
+    assert most.split()[1] == f"{best}:" and least.split()[1] == f"{worst}:"
+    assert np.array_equal(page.pixels(f"Image {worst}"), np.load(data)[worst])
+
+
+def test_without_an_evaluation_it_makes_a_quick_one(run):
+    assert "A quick evaluation" in report(run, "--model", BELL).text
+
+
+def test_it_says_what_it_cannot_show(run, data):
+    flows("evaluate", run, "--data", data, "--model", BELL, "--iw-samples", 1, "--json", run / "mine.json")
+    np.save(data, noise_images(11, seed=1))
+    page = report(run)
+    assert "does not hold the images that were evaluated" in page.text and "give --model" in page.text
+    assert not any(alt.startswith(("Image", "Samples")) for alt in page.images)
+
+
+def test_a_browser_finds_the_same_page(run, tmp_path):
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    page = report(run, "--model", BELL)
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    browser = [
+        chromium,
+        *flags.split(),
+        f"--user-data-dir={tmp_path / 'profile'}",
+        (run / "report.html").as_uri(),
+    ]
+    seen = Page(subprocess.run(browser, capture_output=True, text=True, check=True, timeout=120).stdout)
+    assert seen.images == page.images and "script" not in seen.tags and MARKUP in seen.text
