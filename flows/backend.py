@@ -51,6 +51,7 @@ def configure(cores: int | None = None) -> None:
         return
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     _workers = 1 if on_gpu() else cores or available or 1
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # float32 means float32 on GPUs too
     if not on_gpu():
         with contextlib.suppress(RuntimeError):  # the caller has used TensorFlow already
             tf.config.threading.set_intra_op_parallelism_threads(1)

@@ -6,6 +6,7 @@ from typing import Any
 from flows.backend import tf
 from flows.nn import scope
 from flows.nn.module import Module, Shape
+from flows.nn.reuse import reusable
 
 Value = Any
 """A tensor [N, ...], or a list of values: the halves of a split, or factored-out latents."""
@@ -71,6 +72,18 @@ class Chain(_Composite):
             y, logdet = part.inverse(y, context)
             logdets.append(logdet)
         return y, _sum(y, logdets)
+
+
+class CompiledChain(Chain):
+    """A chain that is compiled as one unit, so that a model with many like it traces only one."""
+
+    @reusable
+    def forward(self, x: Value, context: Context = None) -> Result:
+        return super().forward(x, context)
+
+    @reusable
+    def inverse(self, y: Value, context: Context = None) -> Result:
+        return super().inverse(y, context)
 
 
 def _sum(value: Value, logdets: list[tf.Tensor]) -> tf.Tensor:

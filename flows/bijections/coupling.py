@@ -82,6 +82,25 @@ class Coupling(Bijection):
         return [a, b], logdet
 
 
+class Conditional(Bijection):
+    """[a, b] to [bijection(a; context = b), b]: a coupling whose map is a whole bijection."""
+
+    def __init__(self, bijection: Bijection) -> None:
+        super().__init__()
+        self.bijection = self.child("given", bijection)
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        return [self.bijection.build(*shape), shape[1]]
+
+    def forward(self, x: Value, context: Context = None) -> Result:
+        a, logdet = self.bijection.forward(*x)
+        return [a, x[1]], logdet
+
+    def inverse(self, y: Value, context: Context = None) -> Result:
+        a, logdet = self.bijection.inverse(*y)
+        return [a, y[1]], logdet
+
+
 def stage(partition: Callable[[], Partition], steps: list[Bijection]) -> Chain:
     """Split, run `steps` on the pair, and merge the pair as it then stands."""
     named = {f"step{number}": step for number, step in enumerate(steps)}

@@ -1,10 +1,12 @@
 """The `flows` command: picks a subcommand, and turns a user's mistake into one line."""
 
+import contextlib
 import importlib
 import logging
 import sys
 from collections.abc import Sequence
 
+from flows.distributed import failing_together
 from flows.errors import FlowsError, unknown
 from flows.version import __version__
 
@@ -26,6 +28,7 @@ COMMANDS = {
     "info": "describe a preset, a checkpoint or a data file",
     "doctor": "self-test of devices, MPI and the engine",
 }
+ON_RANKS = ("train", "evaluate", "sample", "doctor")
 
 
 class _Formatter(logging.Formatter):
@@ -51,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS)
-        return importlib.import_module(f"flows.cli.{name.replace('-', '_')}").main(rest)
+        with failing_together() if name in ON_RANKS else contextlib.nullcontext():
+            return importlib.import_module(f"flows.cli.{name.replace('-', '_')}").main(rest)
     except FlowsError as error:
         log.error("%s", error)
         return 1

@@ -77,7 +77,8 @@ def build_forward(
     parts = Parts(dequant_flow, flow, posterior_flow, preprocess=preprocess, base=base)
     parts.build(tuple(x.shape[1:]), levels)
     if noise is None:
-        noise = draw_noise(parts.noise_shapes, seed, "init" if init else "draw", image_keys(x.shape[0]))
+        keys = [(index, 0) for index in range(x.shape[0])]
+        noise = draw_noise(parts.noise_shapes, seed, "init" if init else "draw", keys)
     check_noise(noise, parts.noise_shapes)
     noise = [tf.cast(item, dtype) for item in noise]
     if init:
@@ -110,11 +111,6 @@ def build_inverse(parts: Parts, latent: Value) -> tf.Tensor:
     v, _ = parts.preprocess.inverse(lifted[..., : parts.shape[-1]])
     v = tf.where(tf.math.is_nan(v), tf.zeros_like(v), v)
     return tf.cast(tf.clip_by_value(tf.floor(v), 0, parts.levels - 1), tf.int32)
-
-
-def image_keys(count: int) -> list[tuple[int, int]]:
-    """The keys of the first draw for images 0 to count - 1."""
-    return [(index, 0) for index in range(count)]
 
 
 def draw_noise(

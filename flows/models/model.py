@@ -12,7 +12,7 @@ from flows import seeds
 from flows.backend import tf
 from flows.errors import FlowsError
 from flows.models.batching import Graph, map_rows
-from flows.models.bound import Terms, check_noise, dequant_context, draw_noise, image_keys
+from flows.models.bound import Terms, check_noise, dequant_context, draw_noise
 from flows.models.graphs import ModelGraphs
 from flows.models.importance import RunningLogMeanExp
 from flows.models.lifts import UniformLift
@@ -160,19 +160,18 @@ class Model(ModelGraphs):
             self.weights, count, lambda rows: float(temperature) * self.base_noise(start + rows, seed)
         )
 
-    def encode(self, images: Any, seed: int = 0) -> np.ndarray:
+    def encode(self, images: Any, seed: int = 0, start: int = 0) -> np.ndarray:
         """Every latent of each 8-bit image, float64 [N, latent_size], at the centre of each pixel's bin.
 
-        Extra channels are drawn from `seed`. `decode` gives the pixels back; both work in float64, because
-        float32 loses them where a coupling saturates.
+        Extra channels are drawn from `seed`, for images numbered from `start`. `decode` gives the pixels
+        back; both work in float64, because float32 loses them where a coupling saturates.
         """
         levels, weights = self.to_levels(images), tf.cast(self.weights, tf.float64)
         if not len(levels):
             return np.empty((0, self.latent_size))
-        keys = image_keys(len(levels))
 
         def run(rows: np.ndarray) -> Any:
-            noise = draw_noise(self.noise_shapes, seed, "draw", [keys[row] for row in rows])
+            noise = draw_noise(self.noise_shapes, seed, "draw", [(start + row, 0) for row in rows])
             return self._encode(weights, levels[rows], *noise)
 
         return map_rows(run, len(levels), self.micro_batch)[0]

@@ -23,12 +23,12 @@ def reusable(method: F) -> F:
     """Mark a method whose arguments and results are tensors, None, or lists of them."""
 
     @functools.wraps(method)
-    def call(module: Module, *args: Any) -> Any:
+    def call(module: Module, *args: Any, **named: Any) -> Any:
         now = scope.current()
         if now.values is None or module not in now.values:  # on stored values, or inside another unit
-            result = method(module, *args)
+            result = method(module, *args, **named)
         else:
-            result = _call_unit(method, module, [now.values[module], *args])
+            result = _call_unit(method, module, [now.values[module], args, named])
         scope.observe(module, result)
         return result
 
@@ -44,9 +44,9 @@ def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) ->
 
     def pure(keys: tf.Tensor | None, tensors: list[tf.Tensor]) -> Any:
         given = iter(tensors)
-        weights, *args = tf.nest.map_structure(lambda hole: None if hole else next(given), holes)
+        weights, args, named = tf.nest.map_structure(lambda hole: None if hole else next(given), holes)
         with bind(module, weights), scope.using(dropout_keys=keys):
-            return method(module, *args)
+            return method(module, *args, **named)
 
     if now.programs is None:
         return pure(keys, tensors)

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The tests that run again under TensorFlow 2.15, where Horovod builds.
+HOROVOD_TESTS := tests/distributed tests/nn tests/bijections tests/models tests/training
+
+.PHONY: install demo test test-horovod lint bench bench-families
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/flows demo
+
+test: install
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+test-horovod:
+	scripts/horovod-env.sh
+	.venv-horovod/bin/python -m pytest -q -n 2 --dist loadfile $(HOROVOD_TESTS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# DATA is a folder with train_32x32.npy and valid_32x32.npy. Without it, the demo's photographs are used.
+bench: install
+	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data '$(DATA)')
+
+bench-families: install
+	$(BIN)/python -m benchmarks.families $(if $(DATA),--data '$(DATA)')

@@ -1,0 +1,52 @@
+"""Compiled blocks, recomputation, micro-batches and narrow types against the plain eager gradient."""
+
+import numpy as np
+import pytest
+
+from flows import Model
+from flows.backend import tf
+from flows.models.bound import training_noise
+from flows.models.presets import resolve_spec
+from flows.models.spec import ModelSettings
+from flows.nn import scope
+from flows.training.gradients import Gradients
+from tests.helpers import smooth_images
+
+SPEC = resolve_spec("flowpp-tiny", (4, 4, 1), ModelSettings(filters=8, blocks=2, dropout_p=0.3, dequantizer="uniform"))
+IMAGES, POSITIONS = smooth_images(5, SPEC.shape, 1), [7, 8, 9, 10, 11]
+
+
+def plain_gradient(model, dropout=True):
+    keys, noise = training_noise(model.noise_shapes, 0, 3, POSITIONS)
+    with tf.GradientTape() as tape, scope.using(dropout_keys=tf.constant(keys) if dropout else None):
+        tape.watch(model.weights)
+        loss = -model.forward(model.weights, IMAGES, noise).log_weight
+    return tape.gradient(loss, model.weights).numpy(), -loss.numpy()
+
+
+def distance(a, b):
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = Model(SPEC)
+    model.initialize(smooth_images(32, SPEC.shape))
+    return model
+
+
+@pytest.mark.parametrize(("micro_batch", "recompute"), [(2, True), (5, False)])
+def test_the_gradient_is_the_plain_one_dropout_included(model, micro_batch, recompute):
+    expected, log_weight = plain_gradient(model)
+    gradient, terms = Gradients(model, micro_batch, recompute)(model.weights, IMAGES, 0, 3, POSITIONS)
+    assert distance(gradient, expected) < 1e-4 < 0.01 < distance(plain_gradient(model, False)[0], expected)
+    np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_narrow_networks_stay_close_to_float32(model, precision):
+    narrow = Model(SPEC, precision=precision)
+    gradient, terms = Gradients(narrow)(model.weights, IMAGES, 0, 3, POSITIONS, loss_scale=8.0)
+    expected, log_weight = plain_gradient(model)
+    assert gradient.dtype == tf.float32 and 1e-5 < distance(gradient / 8, expected) < 0.05
+    np.testing.assert_allclose(terms.log_weight, log_weight, rtol=2e-3)
