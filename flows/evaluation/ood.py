@@ -121,7 +121,7 @@ def detect(
         if group.is_chief and json:
             write_json(json, {"scores": dataclasses.asdict(result)["scores"], **audit})
         if group.is_chief and per_image:
-            labels = {
+            labels: dict[str, list] = {
                 "set": [name for name, images in sets.items() for _ in range(len(images))],
                 "index": [row for images in sets.values() for row in range(len(images))],
             }

@@ -19,7 +19,7 @@ _NEWEST = 0
 
 
 class Progress:
-    """Each image's newest record, and its records at every milestone that was ever asked for.
+    """Each image's newest record, and its records at the milestones that it has passed.
 
     A larger K continues from the newest record, and a smaller one from the last milestone below it.
     """

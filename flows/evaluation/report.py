@@ -57,7 +57,7 @@ def write_report(
     if saved and not {"curve", "weights_hash", "data"} <= saved.fields.keys():
         raise FlowsError(f"--evaluation {saved.path} lacks what a report shows: give the --json file")
     stored = read_checkpoint(_checkpoint_for(run, saved), groups=())
-    check_files({"--out": out}, [stored.path, saved and saved.path, data])
+    check_files({"--out": out}, [stored.path, saved.path if saved else None, data])
     gaps: list[str] = []
     model, weights = None, saved.fields["weights"] if saved else "ema"
     if flow_constructor or stored.spec.name in PRESETS:
@@ -186,7 +186,7 @@ def _tables(stored: Checkpoint, shown: SavedEvaluation | None) -> dict[str, dict
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat

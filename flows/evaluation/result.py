@@ -107,12 +107,18 @@ class Evaluation:
     def notes(self) -> list[str]:
         earlier = [point for point in self.curve if 2 * point["iw_samples"] <= self.iw_samples]
         fall = earlier[-1]["bpd"] - self.bpd if earlier else 0.0
-        if not STILL_FALLING < fall < math.inf:
-            return []
-        return [
-            f"the bound is still falling, by {fall:.4f} bits/dim from K = {earlier[-1]['iw_samples']} "
-            f"to K = {self.iw_samples}: a larger --iw-samples would lower it"
-        ]
+        notes = []
+        if STILL_FALLING < fall < math.inf:
+            notes.append(
+                f"the bound is still falling, by {fall:.4f} bits/dim from K = {earlier[-1]['iw_samples']} "
+                f"to K = {self.iw_samples}: a larger --iw-samples would lower it"
+            )
+        if self.audit["chosen_on_these_images"]:
+            notes.append(
+                "these very images chose this checkpoint as its run's best, so the score is slightly "
+                "optimistic: report one on separate test images"
+            )
+        return notes
 
     def summary(self) -> str:
         error = "" if self.bpd_stderr is None else f" ± {self.bpd_stderr:.4f}"
@@ -153,7 +159,7 @@ class Evaluation:
         write_json(path, self.to_json())
 
     def write_csv(self, path: PathLike) -> None:
-        columns = {
+        columns: dict[str, Any] = {
             **self.per_image,
             "checksum": self._hex_checksums(),
             "iw_samples": [self.iw_samples] * self.num_images,

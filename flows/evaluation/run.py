@@ -22,7 +22,7 @@ from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.outputs import check_files
 from flows.evaluation.progress import Progress
 from flows.evaluation.result import Evaluation
-from flows.evaluation.scoring import ROUND_SECONDS, score, without_tf32
+from flows.evaluation.scoring import ROUND_SECONDS, score
 from flows.evaluation.sums import milestones
 from flows.files import PathLike
 from flows.models.model import Model
@@ -87,7 +87,7 @@ class Evaluator:
         whole = open_for(model.spec, data, split, arrays)
         self._group, self._model, self._options = group, model, options
         self._images = first_rows(whole, options.limit)
-        self._cautions = _cautions(stored, self._images)
+        self._cautions = provenance_warnings(stored.data, self._images.identity())
         outputs = {"--json": options.json, "--per-image": options.per_image}
         group.on_chief(lambda: check_files(outputs, [stored.path, whole.path]))
         self._checksums = checksums_of(self._images)
@@ -114,6 +114,7 @@ class Evaluator:
             "data_split": split,
             "data_options": dataclasses.asdict(arrays),
             "trained_on": stored.data,
+            "chosen_on_these_images": _was_chosen_on(stored, self._images),
             "device": group.device,
             "ranks": group.size,
             "version": __version__,
@@ -160,10 +161,7 @@ class Evaluator:
     def _repeats(self, row: int) -> bool:
         """Whether a saved draw comes out again. No key can tell that a constructor's code was edited."""
         model, rows = self._model, np.array([row])
-        with without_tf32():
-            terms = model.draw_terms(
-                model.to_levels(self._images.read(rows)), rows, range(1), self._options.seed
-            )
+        terms = model.draw_terms(model.to_levels(self._images.read(rows)), rows, range(1), self._options.seed)
         saved, tolerance = self.progress.at(1)["log_sum"][row], REPEATABLE * model.dims * math.log(2)
         return bool(np.isclose(terms.log_weight[0, 0], saved, rtol=1e-6, atol=tolerance, equal_nan=True))
 
@@ -200,12 +198,8 @@ class Evaluator:
         return result
 
 
-def _cautions(stored: Checkpoint, images: ImageSet) -> list[str]:
-    found = provenance_warnings(stored.data, images.identity())
+def _was_chosen_on(stored: Checkpoint, images: ImageSet) -> bool:
+    """Whether `stored` was its run's best checkpoint by a validation on any of `images`."""
     selected_on = stored.state.get("selected_on")
-    if selected_on and overlap(selected_on, images.identity()):
-        found.append(
-            "the run chose its best checkpoint on these very images, so a score of that checkpoint is "
-            "slightly optimistic; report one on separate test images"
-        )
-    return found
+    is_best = stored.state.get("best_step") == stored.step
+    return bool(is_best and selected_on and overlap(selected_on, images.identity()))

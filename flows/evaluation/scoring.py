@@ -1,13 +1,12 @@
 """Drawing importance weights on all ranks. Each image belongs to one rank; they meet only now and then."""
 
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from flows.backend import on_gpu, tf, workers
+from flows.backend import on_gpu, workers
 from flows.data.store import ImageSet
 from flows.distributed import Group
 from flows.evaluation.meter import Meter
@@ -17,6 +16,8 @@ from flows.models.model import Model
 ROUND_SECONDS = 8.0
 Update = tuple[np.ndarray, np.ndarray]
 """Rows of the data, and a record that each has reached. A row may come several times."""
+Batch = tuple[int, np.ndarray, np.ndarray]
+"""How many weights one call of the model drew, and its update."""
 
 
 def score(
@@ -38,9 +39,10 @@ def score(
     batches = _batches(model, images, pending[group.rank :: group.size], starts, iw_samples, seed)
     done, total = int(starts["draws"].sum(dtype=np.int64)), len(starts) * iw_samples
     quota = 1
-    with without_tf32(), Meter(done, total, "draws", shown=group.is_chief) as meter:
+    with Meter(done, total, "draws", shown=group.is_chief) as meter:
         while done < total:
-            began, finished = time.monotonic(), []
+            began = time.monotonic()
+            finished: list[Batch] = []
             while len(finished) < quota and not should_stop() and (batch := next(batches, None)):
                 finished.append(batch)
             reports = group.allgather((finished, time.monotonic() - began, should_stop()))
@@ -74,8 +76,8 @@ def batch_size(model: Model) -> int:
 
 def _batches(
     model: Model, images: ImageSet, mine: np.ndarray, starts: np.ndarray, iw_samples: int, seed: int
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """One call of the model at a time: how many weights it drew, and its update."""
+) -> Iterator[Batch]:
+    """This rank's work on the rows `mine`, one call of the model at a time, finishing begun images first."""
     size, wanted = batch_size(model), milestones(iw_samples)
     for start in map(int, np.unique(starts["draws"][mine])[::-1]):
         alike = mine[starts["draws"][mine] == start]
@@ -90,14 +92,3 @@ def _batches(
                 sums = running[:, -1]
                 kept = running[:, np.isin(running["draws"][0], [*wanted, draws.stop])]
                 yield running.size, np.repeat(rows, kept.shape[1]), kept.ravel()
-
-
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """Recent NVIDIA GPUs multiply float32 matrices with 10-bit mantissas unless told not to."""
-    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(enabled)

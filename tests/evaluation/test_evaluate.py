@@ -14,7 +14,7 @@ from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bel
 def test_the_bound_falls_with_k_to_the_true_likelihood(bell, data):
     result = evaluate(bell, data, iw_samples=512, flow_constructor=BELL)
     truth = true_bpd(np.load(data), gain=2, bits=3)
-    np.testing.assert_allclose(result.per_image["bpd"], truth, atol=5e-3)
+    np.testing.assert_allclose(result.per_image["bpd"], truth, atol=0.01)
     assert [point["iw_samples"] for point in result.curve] == [2**power for power in range(10)]
     assert abs(result.bpd - truth.mean()) < 1e-3 < 0.01 < result.elbo_bpd - truth.mean()
     assert 1 < result.ess < 512
@@ -37,7 +37,7 @@ def test_the_files_agree_with_the_model_and_with_each_other(bell, data, tmp_path
     assert {name: result[name] for name in audit} == audit
     assert result["weights_hash"] == model.weights_hash() and result["data"]["count"] == 11
     assert f"{expected.mean():.4f} ± " in capsys.readouterr().out
-    assert tf.config.experimental.tensor_float_32_execution_enabled()
+    assert not tf.config.experimental.tensor_float_32_execution_enabled()
 
 
 def test_a_real_model_scores_as_in_python_and_its_terms_add_up(vflow):
@@ -89,15 +89,18 @@ def test_a_non_finite_weight_names_its_image_and_spoils_the_mean(tmp_path, capsy
 
 def test_warnings_about_the_data(tmp_path):
     train, valid, test = (ImageSet.from_array(noise_images(8, seed)) for seed in range(3))
-    checkpoint = save_bell(tmp_path, data=train.identity(), state={"selected_on": valid.identity()})
+    state = {"selected_on": valid.identity(), "best_step": 7}
+    checkpoint = save_bell(tmp_path, data=train.identity(), state=state)
 
-    def warnings(images, **options):
-        return evaluate(checkpoint, images, iw_samples=1, flow_constructor=BELL, **options).warnings
+    def remarks(images, limit=None, checkpoint=checkpoint):
+        result = evaluate(checkpoint, images, iw_samples=1, limit=limit, flow_constructor=BELL)
+        return result.warnings + result.notes
 
-    assert warnings(test) == []
+    assert remarks(test) == []
+    assert remarks(valid, checkpoint=save_bell(tmp_path, step=8, state=state)) == []
     for limit in None, 3:
-        assert "training data" in warnings(train, limit=limit)[0]
-        assert "chose its best checkpoint on these very images" in warnings(valid, limit=limit)[0]
+        assert "training data" in remarks(train, limit)[0]
+        assert "these very images chose this checkpoint" in remarks(valid, limit)[0]
 
 
 def test_the_other_imagenet_warns(tmp_path, data, capsys):

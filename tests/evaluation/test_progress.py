@@ -36,7 +36,7 @@ def test_other_numbers_of_images_and_draws_reuse_what_is_done(again):
     assert again(5, limit=3) == 3 * 4
     assert again(18) == 2 * 16 + 7 * 6
     assert again(20) == 2 * 20 + 9 * 18
-    assert again(6) == 11 * 6
+    assert again(6) == 9 * 6 + 2 * 4
 
 
 def test_progress_for_anything_else_is_not_reused_and_not_lost(again, data, tmp_path):
