@@ -174,7 +174,7 @@ class MpiGroup(Group):
         time.sleep(_STAGGER * self.rank / self.size)
         expected = isinstance(error, FlowsError | KeyboardInterrupt)
         text = _summary(error) if expected else "".join(traceback.format_exception(error)).rstrip()
-        abort(self.comm, f"{self.names[self.rank]}: {text}")
+        abort(f"{self.names[self.rank]}: {text}")
 
     def _leave(self) -> None:
         """Tell ranks that go on to another job that this one will not join them."""

@@ -5,6 +5,7 @@ doing, so slow work is never taken for a stall, and a silent rank is reported by
 """
 
 import contextlib
+import faulthandler
 import logging
 import os
 import threading
@@ -12,18 +13,21 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from mpi4py import MPI
+
 log = logging.getLogger("flows")
 
 _PATIENCE = 120.0  # the least timeout, in seconds, for starting up and for one transfer
 _TICK = 0.2  # seconds between heartbeats
 
 
-def abort(comm: Any, message: str) -> NoReturn:
+def abort(message: str) -> NoReturn:
     """Show `message` and have the launcher kill every rank."""
     log.error("%s", message)
     time.sleep(0.3)  # the launcher drops output that it has not yet forwarded
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own notice would add nothing
-    comm.Abort(1)
+    faulthandler.dump_traceback_later(5, exit=True, file=2)  # in case MPI_Abort itself hangs
+    MPI.COMM_WORLD.Abort(1)  # on any other communicator, MPICH would first wait for its ranks
     os._exit(1)
 
 
@@ -81,7 +85,6 @@ class Watchdog(threading.Thread):
                 silence, heard_goodbye = 0.0, not comm.recv(source=watched)
             if silence > self._timeout and not heard_goodbye:
                 abort(
-                    comm,
                     f"{self._names[watched]} has been silent for {self._timeout:g} s (--stall-timeout): "
                     "it is stopped, or its host or network is down. Ending the job",
                 )
@@ -90,7 +93,6 @@ class Watchdog(threading.Thread):
             # Later than a silent rank, which is the better explanation, and on one rank before the next.
             if transferring > max(self._timeout, _PATIENCE) + 5 + comm.rank:
                 abort(
-                    comm,
                     f"every rank is alive, but a transfer between them has hung for {transferring:.0f} s "
                     "(--stall-timeout): test the network with `flows doctor`, or try another --engine",
                 )
