@@ -77,7 +77,13 @@ class Launch:
 
     @contextlib.contextmanager
     def locked(self, logdir: Path) -> Iterator[None]:
+        def remove_if_empty() -> None:
+            with contextlib.suppress(OSError):
+                logdir.rmdir()
+
         def lock() -> None:
+            if not logdir.exists():  # a command that is refused leaves nothing behind
+                stack.callback(remove_if_empty)
             stack.enter_context(FolderLock(logdir))
 
         with contextlib.ExitStack() as stack:
@@ -174,7 +180,9 @@ class Launch:
         compiled = model if model.precision == "float32" else None
         model, stored = load_shared(self.group, path, "ema", self._constructor(model.spec), into=compiled)
         options = EvaluationOptions(iw_samples, limit, json=trainer.folder.path / "evaluation.json").checked()
-        return Evaluator(self.group, model, stored, "ema", images, "valid", None, options).run(self.signals)
+        return Evaluator(
+            self.group, model, stored, "ema", images, "valid", trainer.config.arrays, options
+        ).run(self.signals)
 
 
 def _inherited_spec(settings: Settings, stored: Record | None) -> ModelSpec | None:

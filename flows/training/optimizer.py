@@ -47,7 +47,9 @@ class Optimizer:
         self.flows = list(dict.fromkeys(flow for flow, _ in self._runs))
         self._project = _Projection(list(shapes.values())) if options.optimizer == "adamp" else None
         signature = [tf.TensorSpec([self.size]), tf.TensorSpec([5])]
-        self._compiled = tf.function(self._update, autograph=False).get_concrete_function(*signature)
+        # XLA fuses the elementwise work. AdamP's segment sums are left to TensorFlow's own kernels.
+        update = tf.function(self._update, autograph=False, jit_compile=self._project is None)
+        self._compiled = update.get_concrete_function(*signature)
 
     def apply(self, gradient: tf.Tensor, scale: float, lr: float, t: int, ema_t: int) -> np.ndarray:
         """Make update number `t` (from 1; `ema_t` for the average) with `scale` times `gradient`.
@@ -96,7 +98,7 @@ class Optimizer:
             p = m / correction1 / (tf.sqrt(v / correction2) + options.epsilon)
         decay = options.weight_decay
         if self._project:
-            p, decay_ratio = self._project(w, g, p, options.epsilon)
+            p, decay_ratio = self._project(w, g, p)
             decay *= decay_ratio
         return p + decay * w if options.weight_decay else p
 
@@ -114,6 +116,7 @@ class _Projection:
 
     DELTA = 0.1
     DECAY_RATIO = 0.1
+    EPSILON = 1e-8
 
     def __init__(self, shapes: list[tuple[int, ...]]) -> None:
         sizes = np.array([math.prod(shape) for shape in shapes])
@@ -127,7 +130,7 @@ class _Projection:
         self.channel_size = np.repeat(sizes / widths, widths).astype(np.float32)
         self.parameter_size = np.repeat(sizes, widths).astype(np.float32)
 
-    def __call__(self, w: tf.Tensor, g: tf.Tensor, p: tf.Tensor, eps: float) -> tuple[tf.Tensor, tf.Tensor]:
+    def __call__(self, w: tf.Tensor, g: tf.Tensor, p: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The projected `p`, and the factor on weight decay; all flat."""
 
         def over_parameter(per_channel: tf.Tensor) -> tf.Tensor:
@@ -137,9 +140,9 @@ class _Projection:
 
         def view(sums: list[tf.Tensor], n: np.ndarray) -> tuple[tf.Tensor, tf.Tensor]:
             ww, gg, wg, wp = sums
-            cosine = tf.abs(wg) / (tf.sqrt(ww) + eps) / (tf.sqrt(gg) + eps)
+            cosine = tf.abs(wg) / (tf.sqrt(ww) + self.EPSILON) / (tf.sqrt(gg) + self.EPSILON)
             misses = over_parameter(tf.cast(cosine >= self.DELTA / np.sqrt(n), tf.float32))
-            return tf.equal(misses, 0) & self.eligible, wp / tf.square(tf.sqrt(ww) + eps)
+            return tf.equal(misses, 0) & self.eligible, wp / tf.square(tf.sqrt(ww) + self.EPSILON)
 
         products = (w * w, g * g, w * g, w * p)
         sums = [tf.math.unsorted_segment_sum(x, self.channel, len(self.parameter)) for x in products]

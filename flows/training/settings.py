@@ -202,7 +202,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         return tuple(
             _convert(name, v, arguments[0]) for v in (value if isinstance(value, list | tuple) else [value])
         )
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and -1e300 < value < 1e300
     if kind in (int, float) and is_number and (kind is float or value == math.floor(value)):
         return kind(value)
     if kind in (Path, str) and isinstance(value, str | os.PathLike) and os.fspath(value):

@@ -42,7 +42,7 @@ class State:
     def of(cls, checkpoint: Checkpoint) -> "State":
         known = {field.name for field in dataclasses.fields(cls)}
         values: dict[str, Any] = {name: value for name, value in checkpoint.state.items() if name in known}
-        return cls(**values | {"step": checkpoint.step})
+        return dataclasses.replace(cls(**values), step=checkpoint.step)
 
     def forget_best(self) -> None:
         self.best_step, self.best_bpd, self.validations_since_best = None, None, 0

@@ -1,7 +1,6 @@
 """Whole runs in this process."""
 
 import json
-import math
 import os
 import signal
 
@@ -14,7 +13,6 @@ from flows.checkpoints.store import read_checkpoint
 from flows.cli.main import main
 from flows.distributed import FolderLock
 from flows.errors import FlowsError
-from flows.training.run import train
 from tests.helpers import smooth_images
 from tests.training import toys
 from tests.training.toys import metrics, snapshot, status, steps_logged, steps_saved, stored_bytes
@@ -23,10 +21,11 @@ from tests.training.toys import metrics, snapshot, status, steps_logged, steps_s
 def test_a_preset_learns_and_resumes_bit_for_bit(data, tmp_path, capsys):
     def command(name, steps, *more):
         flags = f"--model vflow-tiny --data {data} --logdir {tmp_path / name} --steps {steps} --total-bs 6"
-        flags += " --filters 4 --components 2 --dropout-p 0.2 --flip --steps-per-log 10 --steps-per-val 10"
+        flags += " --filters 4 --dropout-p 0.2 --flip --steps-per-log 10 --steps-per-val 10"
+        flags += " --attention False --coupling affine"  # quicker to compile
         assert main(["train", *flags.split(), *more]) == 0
 
-    quiet = ["--sample-count", "0", "--iw-samples", "0"]
+    quiet = ["--sample-count", "0", "--iw-samples", "0", "--valid-limit", "0"]
     command("whole", 30, "--sample-count", "4")
     shown = capsys.readouterr()
     command("parts", 13, *quiet)
@@ -166,13 +165,12 @@ def test_untidy_arrays_at_two_paths_train_like_the_clean_folder(fit, data, tmp_p
     assert fit("alone", **untidy, valid_limit=0, iw_samples=1).valid_bpd is None
 
 
-def test_float16_lowers_its_loss_scale_rather_than_skip(data, tmp_path):
+def test_float16_lowers_its_loss_scale_rather_than_skip(fit, tmp_path):
     def overflow(trainer):
         trainer.state.loss_scale = 2.0**22 if trainer.step == 1 else trainer.state.loss_scale
 
-    sizes = {"model": "flowpp-tiny", "filters": 4, "dequantizer": "uniform", "attention": False}
-    quiet = {"steps_per_log": 1, "valid_limit": 0, "sample_count": 0, "iw_samples": 0}
-    train(data=data, logdir=tmp_path, steps=3, precision="float16", hooks=overflow, **sizes, **quiet)
-    lines = metrics(tmp_path)
-    assert len(lines) == 3 and lines[-1]["skipped"] == 0 and 1 < lines[-1]["loss_scale"] < 2**22
-    assert abs(math.log2(lines[-1]["grad_norm"] / lines[0]["grad_norm"])) < 2
+    fit(model="tests.training.toys:narrow", steps=3, precision="float16", hooks=overflow)
+    fit("unscaled", model="tests.training.toys:narrow", steps=3)
+    lines, unscaled = metrics(tmp_path / "run"), metrics(tmp_path / "unscaled")
+    assert len(lines) == 3 and lines[-1]["skipped"] == 0 and 2**12 <= lines[-1]["loss_scale"] <= 2**15
+    assert [x["grad_norm"] for x in lines] == pytest.approx([x["grad_norm"] for x in unscaled], rel=1e-3)

@@ -77,7 +77,7 @@ def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
 def test_mistakes_are_named_and_nothing_is_written(settings, message, data, tmp_path):
     with pytest.raises(FlowsError, match=message):
         train(**{"data": data, "logdir": tmp_path / "run", "model": "flowpp-tiny"} | settings)
-    assert not list(tmp_path.glob("run/*"))
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,17 @@ def trapped(spec):
     return None, Chain(trap=Trap(), mix=Pointwise()), None
 
 
+class Narrow(Bijection):
+    """The identity, with values and gradients passing through float16."""
+
+    def forward(self, x, context=None):
+        return tf.cast(tf.cast(x, tf.float16), x.dtype), per_image(x)
+
+
+def narrow(spec):
+    return None, Chain(norm=Norm(), narrow=Narrow()), None
+
+
 def terminate_last_rank(trainer):
     if trainer.group.rank == trainer.group.size - 1:
         os.kill(os.getpid(), signal.SIGTERM)
