@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 MAX_POINTS = 2000
+MIN_SPAN = 0.002  # bits/dim on an axis, so that rounding errors do not look like a trend
 
 
 def learning_curves(series: Mapping[str, np.ndarray]) -> bytes:
@@ -36,6 +37,9 @@ def bound_against_k(curve: Sequence[Mapping[str, Any]]) -> bytes:
     ticks = draws[:: -1 if len(draws) <= 9 else -2]
     axes.set_xticks(ticks, [str(tick) for tick in ticks])
     axes.minorticks_off()
+    low, high = axes.get_ylim()
+    margin = max(0, MIN_SPAN - (high - low)) / 2
+    axes.set_ylim(low - margin, high + margin)
     return _svg(axes)
 
 

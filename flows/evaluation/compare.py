@@ -11,7 +11,7 @@ import numpy as np
 from scipy import stats
 
 from flows.errors import FlowsError
-from flows.evaluation.result import SavedEvaluation, mean, read_evaluation, standard_error
+from flows.evaluation.result import ROUNDING, SavedEvaluation, mean, read_evaluation, standard_error
 from flows.files import PathLike
 
 
@@ -41,9 +41,11 @@ class Comparison:
         ]
         if self.interval:
             low, high = self.interval
-            verdict = "includes" if low <= 0 <= high else "excludes"
+            verdict = "includes 0" if low <= 0 <= high else "excludes 0"
+            if max(-low, high) < ROUNDING:
+                verdict = "is within rounding of 0"
             percent = f"{100 * self.confidence:g}%"
-            lines.append(f"{percent} confidence interval [{low:+.5f}, {high:+.5f}], which {verdict} 0")
+            lines.append(f"{percent} confidence interval [{low:+.5f}, {high:+.5f}], which {verdict}")
         return "\n".join(lines)
 
 

@@ -16,6 +16,7 @@ from flows.evaluation.sums import TERMS, bound, effective_sample_size, elbo_term
 from flows.files import PathLike, write_json
 
 STILL_FALLING = 1e-4  # bits/dim: the last digit that is printed
+ROUNDING = 1e-5  # bits/dim by which float32 results may differ
 MAX_FILE_BYTES = 2**30
 
 
@@ -113,6 +114,8 @@ class Evaluation:
                 f"the bound is still falling, by {fall:.4f} bits/dim from K = {earlier[-1]['iw_samples']} "
                 f"to K = {self.iw_samples}: a larger --iw-samples would lower it"
             )
+        if self.iw_samples > 2 and self.ess > 0.999 * self.iw_samples:
+            notes.append("each image's weights are all but equal, so --iw-samples 1 gives the same bound")
         if self.audit["chosen_on_these_images"]:
             notes.append(
                 "these very images chose this checkpoint as its run's best, so the score is slightly "

@@ -33,7 +33,7 @@ def test_the_interval_is_that_of_a_paired_t_test(scored, tmp_path, capsys):
     )
     assert result["difference"] == pytest.approx((bpd(second) - bpd(first)).mean())
     assert result["warnings"] == [] and "90% confidence interval" in capsys.readouterr().out
-    assert compare(first, first).interval == (0, 0)
+    assert compare(first, first).interval == (0, 0) and "within rounding" in compare(first, first).summary()
 
 
 def test_images_are_paired_by_their_pixels(scored):

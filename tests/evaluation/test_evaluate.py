@@ -51,11 +51,12 @@ def test_a_real_model_scores_as_in_python_and_its_terms_add_up(vflow):
     assert "still falling" in result.notes[0]
 
 
-def test_one_image_has_no_standard_error_and_a_tight_bound_no_note(tmp_path, monkeypatch):
+def test_one_image_has_no_standard_error_and_a_tight_bound_says_so(tmp_path, monkeypatch):
     checkpoint = save_bell(tmp_path, bits=8, gain=0.01)
     monkeypatch.chdir(tmp_path)
     result = evaluate(checkpoint, noise_images(1), iw_samples=8, flow_constructor=BELL)
-    assert result.to_json()["bpd_stderr"] is None and result.notes == []
+    assert result.to_json()["bpd_stderr"] is None
+    assert len(result.notes) == 1 and "--iw-samples 1 gives the same" in result.notes[0]
     assert result.ess == pytest.approx(8)
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoints"]
 

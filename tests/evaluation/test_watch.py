@@ -7,10 +7,12 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from flows.checkpoints.load import load
+from flows.checkpoints.store import list_checkpoints
 from flows.evaluation.events import EventWriter
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.watch import watch
 from flows.files import write_json
+from tests.evaluation import toys
 from tests.evaluation.toys import BELL, flows, read_json, save_bell
 
 
@@ -40,6 +42,19 @@ def test_it_follows_a_run_to_its_end_past_lost_checkpoints(bell, data, caplog):
     assert logged[10] == pytest.approx(expected)
     assert read_json(bell / "evaluations" / "step-00000010.json")["bpd"] == pytest.approx(expected)
     assert len(list((bell / "evaluations").iterdir())) == 3
+
+
+def test_a_checkpoint_may_be_deleted_while_it_is_scored(bell, data):
+    def deleting(spec):  # called once the first checkpoint has been read
+        for path in list_checkpoints(bell)[:2]:
+            path.unlink()
+        return toys.bell(spec)
+
+    save_bell(bell, step=8)
+    save_bell(bell, step=9)
+    results, options = [], EvaluationOptions(iw_samples=1)
+    watch(bell, data, options, timeout=0, on_result=results.append, flow_constructor=deleting)
+    assert [result.audit["step"] for result in results] == [7, 9]
 
 
 def test_it_times_out_and_does_not_score_twice(bell, data, tmp_path, capsys):
