@@ -21,15 +21,11 @@ def self_test(group: Group, megabytes: float) -> Iterator[tuple[str, str]]:
     """Yield (topic, finding) on every rank, as each is known. A wrong result is a FlowsError."""
     yield "software", f"flowbits {__version__}, TensorFlow {tf.__version__}, numpy {np.__version__}"
     try:
-        library = launcher.library_name()
+        yield "MPI library", launcher.library_name()
+        launch = launcher.find_launch()
+        yield "launcher", launch.launcher if launch else f"none; for --ranks: {find_mpiexec() or 'not found'}"
     except FlowsError as error:
-        library = f"none; one process works without, but {error}"
-    yield "MPI library", library
-    launch = launcher.find_launch()
-    yield (
-        "launcher",
-        launch.launcher if launch else f"none; --ranks would use {find_mpiexec() or 'mpiexec (missing)'}",
-    )
+        yield "MPI library", f"none; one process works without, but {error}"
 
     ones = tf.ones((64, 64))
     _check(f"a matrix product on {group.device}", tf.matmul(ones, ones), np.full((64, 64), 64))

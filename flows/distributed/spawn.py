@@ -22,16 +22,28 @@ _OVERSUBSCRIBE = {
 
 
 def find_mpiexec() -> str | None:
-    """The environment's own launcher comes first, as mpi4py prefers the environment's own library."""
-    return shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    """The first launcher, in this environment and then on PATH, of the same family as the MPI library."""
+    for folder in (Path(sys.executable).parent, *os.get_exec_path()):
+        if mpiexec := shutil.which("mpiexec", path=folder):
+            version = subprocess.run([mpiexec, "--version"], capture_output=True).stdout.lower()
+            if any(name in version for name in (b"open mpi", b"open-mpi")) == _is_open_mpi():
+                return mpiexec
+    return None
+
+
+def _is_open_mpi() -> bool:
+    return library_name().startswith("Open MPI")
 
 
 def run_ranks(count: int, arguments: Sequence[str]) -> int:
     """Run `python ARGUMENTS` on `count` ranks, passing stop signals on to them, and return the exit code."""
     mpiexec = find_mpiexec()
     if mpiexec is None:
-        raise FlowsError("--ranks needs mpiexec: load your cluster's MPI module, or run `pip install mpich`")
-    open_mpi = library_name().startswith("Open MPI")
+        raise FlowsError(
+            f"--ranks needs the mpiexec of {library_name()} on PATH: "
+            "load your cluster's MPI module, or run `pip install mpich`"
+        )
+    open_mpi = _is_open_mpi()
     prctl = getattr(ctypes.CDLL(None), "prctl", None)  # on Linux: the ranks die if this process is killed
     launcher = subprocess.Popen(
         [mpiexec, "-n", str(count), "--bind-to", "none", sys.executable, *arguments],

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+from flows.files import write_json
 
 ROOT = Path(__file__).resolve().parents[2]
 HAS_HOROVOD = importlib.util.find_spec("horovod") is not None
@@ -27,12 +30,6 @@ def scenario(name, *args, ranks=2):
     """The command that runs the function `name` of scenarios.py on each rank."""
     launcher = ["mpiexec", "-n", str(ranks)] if ranks > 1 else []
     return [*launcher, sys.executable, "-m", "tests.distributed.scenarios", name, *map(str, args)]
-
-
-def each_its_own(*commands):
-    """One job, with one rank for each command. A command may start with options of mpiexec."""
-    words = [word for command in commands for word in (":", "-n", "1", *map(str, command))]
-    return ["mpiexec", *words[1:]]
 
 
 def wait_until(condition, what, seconds=240):
@@ -102,3 +99,21 @@ class Job:
 def finish(command, expect=0, **environment):
     with Job(command, **environment) as job:
         return job.finish(expect)
+
+
+class Pair(Job):
+    """Two lasting ranks, which spare each test the import of TensorFlow. They talk to us through `folder`."""
+
+    def __init__(self, folder):
+        super().__init__(scenario("serve", folder))
+        self._folder, self._calls = folder, 0
+
+    def call(self, *args, rank_1=(), expect=0):
+        """Run a scenario, with the further arguments `rank_1` on that rank. Returns both ranks' output."""
+        number, self._calls = self._calls, self._calls + 1
+        write_json(self._folder / f"{number}.json", [list(map(str, (*args, *more))) for more in ((), rank_1)])
+        replies = [self._folder / f"{number}.{rank}.json" for rank in range(2)]
+        self.wait_for(lambda: all(reply.exists() for reply in replies))
+        codes, outputs = zip(*(json.loads(reply.read_text()) for reply in replies), strict=True)
+        assert codes == (expect, expect), outputs
+        return "".join(outputs)

@@ -1,13 +1,20 @@
 """Programs for ranks: `python -m tests.distributed.scenarios NAME ARGS`. Most need no TensorFlow."""
 
+import contextlib
+import io
+import itertools
+import json
 import logging
 import os
+import signal
 import sys
 import time
+import zlib
+from pathlib import Path
 
 import numpy as np
-import pytest
 
+from flows.cli.main import main
 from flows.distributed import (
     EXIT_STOPPED,
     ClusterOptions,
@@ -20,6 +27,7 @@ from flows.distributed import (
 from flows.distributed.jobs import connect
 from flows.distributed.spawn import run_ranks
 from flows.errors import FlowsError
+from flows.files import write_json
 
 log = logging.getLogger("flows")
 
@@ -56,8 +64,11 @@ def collectives():
         assert group.allgather(group.rank) == everyone
         assert group.gather(group.rank) == (everyone if group.is_chief else None)
         assert group.on_chief(os.getpid) == group.allgather(os.getpid())[0]
-        with pytest.raises(FlowsError, match="no such run"):
-            group.on_chief(lambda: fail("mistake", "no such run"))
+        try:
+            message = group.on_chief(lambda: fail("mistake", "no such run"))
+        except FlowsError as error:
+            message = str(error)
+        assert group.allgather(message) == ["no such run"] * group.size
         group.require_same("config", {"seed": 1, "shape": (8, 8) if group.is_chief else [8, 8]})
         for count in (0, 1, 2, 7, 9):
             shares = group.allgather(group.share(count))
@@ -85,7 +96,8 @@ def engine(name):
                     np.testing.assert_array_equal(total, parts[0] + parts[1], strict=True)
             assert np.isnan(group.sum(tf.constant([np.nan if group.rank else 1.0]))[0])
             check_arrays(group)
-    say("passed")
+    engines.PIECE_BYTES = 2**28
+    print("passed")
 
 
 def tensor_before_job():
@@ -187,12 +199,67 @@ def over_2_gb(name):
             np.resize(np.arange(251, dtype="f4"), count) if group.is_chief else None
         )
         assert array.nbytes > 2**31 and array[-1] == (count - 1) % 251
-        assert np.array_equal(group.sum(tf.constant(array)), 2 * array)
+        checksum = zlib.crc32(array)
+        assert len(set(group.allgather(checksum))) == 1
+        assert zlib.crc32(group.broadcast({"weights": array})["weights"]) == checksum
         gathered = group.gather_arrays(array[:1] if group.is_chief else array)
-        assert not group.is_chief or np.array_equal(gathered[1:], array)
+        assert not group.is_chief or zlib.crc32(gathered[1:]) == checksum
         del gathered
-        assert np.array_equal(group.broadcast({"weights": array})["weights"], array)
+        tensor = tf.constant(array)
+        del array
+        total = group.sum(tensor)
+        del tensor
+        assert zlib.crc32(np.asarray(total) / 2) == checksum
     say("passed")
+
+
+def flows(*args):
+    return main([word.replace("RANK", os.environ["PMI_RANK"]) for word in args])
+
+
+def serve(folder):
+    """Run the scenarios that `Pair.call` leaves in `folder`, all for one import of TensorFlow."""
+    logging.getLogger().handlers.clear()  # `main` brings its own
+    with job(ClusterOptions(engine="tensorflow")) as group:  # it cannot be set up later
+        pass
+    for number in itertools.count():
+        request = Path(folder, f"{number}.json")
+        while not request.exists():
+            time.sleep(0.02)
+        name, *args = json.loads(request.read_text())[group.rank]
+        with contextlib.redirect_stderr(io.StringIO()) as output, contextlib.redirect_stdout(output):
+            code = globals()[name](*args)
+        write_json(Path(folder, f"{number}.{group.rank}.json"), [code or 0, output.getvalue()])
+
+
+# Hooks for `flows train`.
+
+
+def signal_rank_1(trainer):
+    if trainer.group.rank == 1:
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def signal_all_in_validation(trainer):
+    images = trainer.datasets.valid
+    read = images.read
+
+    def signal_and_read(rows):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return read(rows)
+
+    images.read = signal_and_read
+
+
+def drift(trainer):
+    if trainer.group.rank == 1:
+        weights = trainer.optimizer.vectors["raw"]
+        weights[0].assign(np.nextafter(weights[0].numpy(), np.float32(np.inf)))
+
+
+def break_rank_1(trainer):
+    if trainer.group.rank == 1:
+        fail("mistake")
 
 
 if __name__ == "__main__":

@@ -130,7 +130,8 @@ def test_open_mpi():
     output = finish([*OPEN_MPI, *scenario("failure", "mistake", "1", "wait", ranks=1)], expect=1, **library)
     assert output.count("it broke") == 1
     assert "does not match" in finish(scenario("steps"), expect=1, **library)
-    with Job([*OPEN_MPI, *scenario("steps", ranks=1)], **library) as job:
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    with Job(scenario("spawn", "steps", ranks=1), **library, **as_root) as job:
         job.wait_for("running")
-        job.process.send_signal(signal.SIGUSR1)
+        job.process.terminate()
         assert stopped_together(job.finish(expect=75))

@@ -20,13 +20,7 @@ def test_collectives(ranks):
     assert sorted(output.splitlines()) == ["only the chief says this", *expected]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_engine_moves_buffers_exactly(engine):
-    output = finish(scenario("engine", engine))
-    assert output.count("passed") == 2 and f"2 ranks, engine {engine}" in output
-
-
-@pytest.mark.skipif("FLOWS_TEST_LARGE" not in os.environ, reason="needs 20 GB: set FLOWS_TEST_LARGE=1")
+@pytest.mark.skipif("FLOWS_TEST_LARGE" not in os.environ, reason="needs 16 GB: set FLOWS_TEST_LARGE=1")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_buffers_over_2_gb(engine):
     assert finish(scenario("over_2_gb", engine)).count("passed") == 2
@@ -34,13 +28,6 @@ def test_buffers_over_2_gb(engine):
 
 def test_tensorflow_engine_after_the_first_tensor_is_explained():
     assert finish(scenario("tensor_before_job"), expect=1).count("before TensorFlow makes its first") == 1
-
-
-def test_doctor_starts_its_own_ranks():
-    output = finish([sys.executable, "-m", "flows", "doctor", "--ranks", "2", "--megabytes", "1"])
-    report = {line[:18].strip(): line[19:] for line in output.splitlines()}
-    assert report["engine"] == "mpi" and "CPU" in report["rank 1"] and "MPICH" in report["MPI library"]
-    assert report["all-reduce"].startswith("correct; 1 MB in")
 
 
 def test_doctor_works_without_an_mpi_library():

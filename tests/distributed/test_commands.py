@@ -1,0 +1,169 @@
+"""train, evaluate and sample on two real ranks, against the same commands in one process."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from flows.checkpoints.store import read_checkpoint
+from flows.cli.main import main
+from flows.distributed import is_locked
+from tests.distributed.jobs import ENGINES, Job, Pair, linux_only
+from tests.helpers import command, smooth_images, write_dataset
+
+pytestmark = linux_only
+SHAPE, STEPS = (4, 4, 3), 6
+HOOKS = "tests.distributed.scenarios"
+
+
+def alone(*args, expect=0):
+    assert main(list(map(str, args))) == expect
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    with Pair(tmp_path_factory.mktemp("pair")) as pair:
+        yield pair
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_dataset(tmp_path_factory.mktemp("data"), SHAPE, train=12, valid=7)
+
+
+@pytest.fixture(scope="module")
+def train(data):
+    """The command for a run of a very small model. Its batch of 5 does not divide by the ranks."""
+    settings = f"""--model realnvp --filters 4 --blocks 1 --scales 1 --steps-per-level 1 --steps {STEPS}
+        --total-bs 5 --init-bs 8 --lr 0.01 --lr-schedule constant --warmup-steps 2 --epsilon 1e-3
+        --steps-per-log 1 --iw-samples 0 --sample-count 0"""
+    return lambda logdir, *more: ["train", *settings.split(), "--data", data, "--logdir", logdir, *more]
+
+
+@pytest.fixture(scope="module")
+def reference(train, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    for args in (train(folder / "run"), *measurements(folder / "run", data, folder)):
+        alone(*args)
+    return folder
+
+
+def measurements(run, data, folder):
+    yield ["evaluate", run, "--data", data, "--iw-samples", 3, "--per-image", folder / "scores.csv"]
+    yield ["sample", run, "--count", 5, "--out", folder / "samples.npy"]
+
+
+def scores(folder):
+    table = np.genfromtxt(folder / "scores.csv", delimiter=",", names=True, usecols=("index", "bpd"), ndmin=1)
+    return np.stack([table["index"], table["bpd"]], axis=1)
+
+
+def logged(run, name):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return np.array([(line["step"], line[name]) for line in lines if name in line])
+
+
+def assert_same_trajectory(run, expected):
+    assert list(logged(run, "bpd")[:, 0]) == list(range(1, len(logged(expected, "bpd")) + 1))
+    np.testing.assert_allclose(logged(run, "bpd"), logged(expected, "bpd"), atol=1e-5, rtol=0)
+    # Adam would hide a gradient of the wrong scale, but its norm does not.
+    np.testing.assert_allclose(logged(run, "grad_norm"), logged(expected, "grad_norm"), rtol=1e-3)
+    np.testing.assert_allclose(
+        logged(run, "valid_bpd")[-1], logged(expected, "valid_bpd")[-1], atol=1e-5, rtol=0
+    )
+    ours, theirs = read_checkpoint(run).tensors, read_checkpoint(expected).tensors
+    for group in ("raw", "ema"):
+        for path, value in theirs[group].items():
+            np.testing.assert_allclose(ours[group][path], value, atol=2e-4, err_msg=path)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_engine_moves_buffers_exactly(pair, engine):
+    assert pair.call("engine", engine).count("passed") == 2
+    output = pair.call("flows", "doctor", "--engine", engine, "--megabytes", 1)
+    report = {line[:18].strip(): line[19:] for line in output.splitlines()}
+    assert report["engine"] == engine and "CPU" in report["rank 1"] and "MPICH" in report["MPI library"]
+    assert report["all-reduce"].startswith("correct; 1 MB in")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_engine_matches_one_process(pair, train, data, reference, tmp_path, engine):
+    """Rank 1 is given paths of its own, which do not exist, and must not create them."""
+    output = pair.call("flows", *train(tmp_path / "RANK/run", "--engine", engine))
+    assert output.count(f"2 ranks, engine {engine}") == output.count("finished at step") == 1
+    assert_same_trajectory(tmp_path / "0/run", reference / "run")
+
+    shutil.copytree(reference / "run", tmp_path / "0/reference")
+    for args in measurements(tmp_path / "RANK/reference", data, tmp_path / "RANK"):
+        pair.call("flows", *args, "--engine", engine)
+    assert len(scores(tmp_path / "0")) == 7
+    np.testing.assert_allclose(scores(tmp_path / "0"), scores(reference), atol=1e-5, rtol=0)
+    ours, theirs = (np.load(folder / "samples.npy").astype(int) for folder in (tmp_path / "0", reference))
+    assert ours.shape == theirs.shape and np.abs(ours - theirs).max() <= 1 and np.mean(ours != theirs) < 0.01
+    assert not (tmp_path / "1").exists()
+
+
+def test_fewer_images_than_ranks(pair, train, data, reference, tmp_path):
+    alone(*train(tmp_path / "one", "--total-bs", 1, "--valid-limit", 1))
+    pair.call("flows", *train(tmp_path / "two", "--total-bs", 1, "--valid-limit", 1))
+    assert_same_trajectory(tmp_path / "two", tmp_path / "one")
+    evaluate, sample = measurements(reference / "run", data, tmp_path)
+    pair.call("flows", *evaluate, "--limit", 1)
+    pair.call("flows", *sample, "--count", 1)
+    np.testing.assert_allclose(scores(tmp_path), scores(reference)[:1], atol=1e-5, rtol=0)
+    assert np.load(tmp_path / "samples.npy").shape == (1, *SHAPE)
+
+
+def test_a_run_continues_after_signals_on_other_ranks_and_engines(pair, train, reference, tmp_path):
+    run = tmp_path / "run"
+    alone(*train(run, "--steps", 1))
+    pair.call("flows", *train(run, "--engine", "mpi", "--hooks", f"3:{HOOKS}:signal_rank_1"), expect=75)
+    assert read_checkpoint(run, groups=()).step == 3
+    in_validation = ["--steps-per-val", 5, "--hooks", f"5:{HOOKS}:signal_all_in_validation"]
+    pair.call("flows", *train(run, "--engine", "tensorflow", *in_validation), expect=75)
+    assert read_checkpoint(run, groups=()).step == 5
+    alone(*train(run))
+    assert_same_trajectory(run, reference / "run")
+
+
+def test_ranks_with_another_config_or_other_data_are_refused(pair, train, data, reference, tmp_path):
+    output = pair.call("flows", *train(tmp_path / "run"), rank_1=["--seed", 9], expect=1)
+    assert output.count("seed is 0 on rank 0 but 9 on rank 1") == 1
+    output = pair.call("flows", *train(tmp_path / "run"), rank_1=["--engine", "mpi"], expect=1)
+    assert output.count("differ in --engine") == 1
+
+    other = tmp_path / "other"
+    other.mkdir()
+    for split, count in [("train", 12), ("valid", 7)]:
+        np.save(other / f"{split}_4x4.npy", smooth_images(count, SHAPE, seed=5))
+    evaluate, sample = measurements(reference / "run", data, tmp_path)
+    for args in (train(tmp_path / "run"), evaluate):
+        assert pair.call("flows", *args, rank_1=["--data", other], expect=1).count("the ranks differ") == 1
+        output = pair.call("flows", *args, rank_1=["--data", tmp_path / "absent"], expect=1)
+        assert output.count("error: ") == output.count("error: rank 1 on") == 1 and "absent" in output
+    assert pair.call("flows", *sample, rank_1=["--seed", 9], expect=1).count("the ranks differ") == 1
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and path.parent != other] == []
+
+
+@pytest.mark.parametrize("hook, message", [("drift", "have drifted"), ("break_rank_1", "it broke")])
+def test_a_fault_on_one_rank_fails_the_run(pair, train, tmp_path, hook, message):
+    args = train(tmp_path, "--steps-per-dump", 1, "--hooks", f"2:{HOOKS}:{hook}")
+    assert pair.call("flows", *args, expect=1).count(message) == 1
+    assert read_checkpoint(tmp_path, groups=()).step == 1
+    status = json.loads((tmp_path / "status.json").read_text())
+    assert status["state"] == "failed" and message in status["reason"]
+
+
+def test_the_ranks_flag_keeps_out_a_second_job_and_stops_on_a_signal(pair, train, tmp_path):
+    run = tmp_path / "run"
+    args = train(run, "--steps", 10**7, "--steps-per-dump", 50, "--stall-timeout", 20)
+    with Job(command(*args, "--ranks", 2)) as job:
+        job.wait_for(lambda: any(run.glob("checkpoints/step-*")))
+        assert pair.call("flows", *args, expect=1).count("in use by another job") == 1
+        assert is_locked(run) and read_checkpoint(run).step > 0
+        job.process.send_signal(signal.SIGTERM)
+        output = job.finish(expect=75)
+    assert "2 ranks, engine mpi" in output and "Traceback" not in output and not is_locked(run)
+    assert read_checkpoint(run, groups=()).step == logged(run, "bpd")[-1, 0]
