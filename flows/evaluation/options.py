@@ -10,6 +10,7 @@ from typing import Literal
 from flows.errors import FlowsError, unknown
 
 MAX_IW_SAMPLES = 2**24
+MAX_MICRO_BATCH = 1024
 MAX_SEED = 2**63 - 1
 
 
@@ -44,12 +45,16 @@ class EvaluationOptions:
     """Write each image's result to this CSV file."""
     save_every: float = 60.0
     """Seconds between saves of the progress."""
+    micro_batch: int | None = None
+    """Draws per pass through the model; lower it if memory runs out. Default: chosen by model size."""
 
     def checked(self) -> "EvaluationOptions":
         """These options with plain ints and paths; an error if one is out of range."""
         if self.precision not in ("float32", "float64"):
             raise unknown("precision for evaluation", self.precision, ["float32", "float64"])
         require_not_negative("--save-every", self.save_every)
+        if self.micro_batch is not None:
+            whole_number("--micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
         return dataclasses.replace(
             self,
             iw_samples=whole_number("--iw-samples", self.iw_samples, 1, MAX_IW_SAMPLES),

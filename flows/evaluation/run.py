@@ -49,6 +49,7 @@ def evaluate(
     json: PathLike | None = None,
     per_image: PathLike | None = None,
     save_every: float = EvaluationOptions.save_every,
+    micro_batch: int | None = None,
     flow_constructor: Constructor = None,
     split: Split = "valid",
     arrays: ArrayOptions | None = None,
@@ -60,7 +61,8 @@ def evaluate(
     result. After SIGTERM, SIGUSR1 or SIGINT all raise `Stopped`.
     """
     json, per_image = (None if path is None else Path(path) for path in (json, per_image))
-    options = EvaluationOptions(iw_samples, limit, seed, precision, json, per_image, save_every).checked()
+    options = EvaluationOptions(iw_samples, limit, seed, precision, json, per_image, save_every, micro_batch)
+    options = options.checked()
     with StopSignals() as stop, job(cluster) as group:
         model, stored = load_shared(group, checkpoint, weights, flow_constructor, precision)
         result = Evaluator(group, model, stored, weights, data, split, arrays, options).run(stop)
@@ -86,6 +88,7 @@ class Evaluator:
         arrays = arrays or ArrayOptions()
         whole = open_for(model.spec, data, split, arrays)
         self._group, self._model, self._options = group, model, options
+        model.micro_batch = options.micro_batch or model.micro_batch
         self._images = first_rows(whole, options.limit)
         self._cautions = provenance_warnings(stored.data, self._images.identity())
         outputs = {"--json": options.json, "--per-image": options.per_image}

@@ -23,6 +23,7 @@ def test_the_bound_falls_with_k_to_the_true_likelihood(bell, data):
 def test_the_files_agree_with_the_model_and_with_each_other(bell, data, tmp_path, capsys):
     out, table = tmp_path / "new" / "result.json", tmp_path / "rows.csv"
     flags = ["--iw-samples", 6, "--limit", 9, "--seed", 3, "--weights", "raw", "--model", BELL]
+    flags += ["--micro-batch", 5]
     flows("evaluate", bell, "--data", data, *flags, "--json", out, "--per-image", table)
     model, images = load(bell, "raw", BELL), np.load(data)[:9]
     expected, result = model.bits_per_dim(images, iw_samples=6, seed=3), read_json(out)
