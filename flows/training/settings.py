@@ -1,7 +1,6 @@
 """From flat, named settings (keywords, flags, a TOML file) to a checked `TrainConfig`, and back."""
 
 import dataclasses
-import math
 import numbers
 import os
 import pkgutil
@@ -202,8 +201,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         return tuple(
             _convert(name, v, arguments[0]) for v in (value if isinstance(value, list | tuple) else [value])
         )
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and -1e300 < value < 1e300
-    if kind in (int, float) and is_number and (kind is float or value == math.floor(value)):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if kind in (int, float) and is_number and abs(value) < 1e300 and (kind is float or value % 1 == 0):
         return kind(value)
     if kind in (Path, str) and isinstance(value, str | os.PathLike) and os.fspath(value):
         return Path(os.path.expanduser(value)) if kind is Path else os.fspath(value)
