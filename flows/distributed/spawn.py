@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from flows.distributed.launcher import library_name
 from flows.distributed.signals import StopSignals
@@ -23,7 +22,7 @@ _OVERSUBSCRIBE = {
 
 def find_mpiexec() -> str | None:
     """The first launcher, in this environment and then on PATH, of the same family as the MPI library."""
-    for folder in (Path(sys.executable).parent, *os.get_exec_path()):
+    for folder in (os.path.dirname(sys.executable), *os.get_exec_path()):
         if mpiexec := shutil.which("mpiexec", path=folder):
             version = subprocess.run([mpiexec, "--version"], capture_output=True).stdout.lower()
             if any(name in version for name in (b"open mpi", b"open-mpi")) == _is_open_mpi():
