@@ -4,8 +4,10 @@ Every module takes `tf` from here, because these settings count only before the 
 """
 
 import contextlib
+import ctypes
 import functools
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,12 +34,36 @@ def _silenced() -> Iterator[None]:
         os.close(saved)
 
 
+@contextlib.contextmanager
+def _without_keras() -> Iterator[None]:
+    """TensorFlow imports Keras if it can, which is a third of its start. `tf.keras` still loads on first use."""
+    if "keras" in sys.modules:
+        yield
+        return
+    sys.modules["keras"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["keras"]
+
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-with _silenced():
+with _silenced(), _without_keras():
     import tensorflow as tf
 
     tf.get_logger().setLevel("ERROR")
+
+# XLA aborts on a flag that it does not know, so these are set only for the version that they were tuned on.
+# Level 1 nearly halves the time to compile for a CPU at no measurable cost, but would slow a GPU. Asking
+# TensorFlow whether there is one would fix the flags, so this looks for a driver.
+if tf.__version__.startswith("2.22.") and not any(
+    map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg", "/dev/kfd"])
+):
+    _tuned = "--xla_cpu_prefer_vector_width=512 --xla_backend_optimization_level=1"
+    _given = os.environ.get("XLA_FLAGS", "")
+    if _tuned not in _given:
+        os.environ["XLA_FLAGS"] = f"{_tuned} {_given}".strip()
 
 __all__ = ["configure", "on_gpu", "parallel_map", "tf", "workers"]
 
@@ -52,10 +78,22 @@ def configure(cores: int | None = None) -> None:
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     _workers = 1 if on_gpu() else cores or available or 1
     tf.config.experimental.enable_tensor_float_32_execution(False)  # float32 means float32 on GPUs too
+    # XLA does the optimising. Grappler would only slow the start, and it turns large sums into temporary
+    # variables, which collide when two threads run one graph.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     if not on_gpu():
+        _keep_freed_memory()
         with contextlib.suppress(RuntimeError):  # the caller has used TensorFlow already
-            tf.config.threading.set_intra_op_parallelism_threads(1)
+            tf.config.threading.set_intra_op_parallelism_threads(_workers)
             tf.config.threading.set_inter_op_parallelism_threads(_workers)
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse buffers of up to 32 MB. By default it hands each back, to fault in again page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in [(trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)]:
+            ctypes.CDLL(None).mallopt(option, megabytes * 2**20)
 
 
 def on_gpu() -> bool:

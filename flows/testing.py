@@ -78,7 +78,9 @@ def _shapes(value: Value) -> Shapes:
     return [_shapes(item) for item in value] if isinstance(value, list | tuple) else tuple(value.shape[1:])
 
 
-def _jacobian(bijection: Bijection, x: Value, context: tf.Tensor | None, row: int) -> tuple[np.ndarray, np.ndarray]:
+def _jacobian(
+    bijection: Bijection, x: Value, context: tf.Tensor | None, row: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The output for one image and its Jacobian, from one backward pass: copy i gives row i."""
     size = _flat(x).shape[1]
     copies, context = tf.nest.map_structure(

@@ -1,5 +1,6 @@
 """Coupling = partition × conditioner × elementwise map (Dinh et al. 2017, arXiv 1605.08803)."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, total
 from flows.bijections.partitions import Merge, Partition
 from flows.nn.module import Module, Shape
+from flows.nn.products import transposed
 from flows.nn.reuse import reusable
 
 Conditioner = Callable[[Shape, int, Shape | None], Any]
@@ -27,19 +29,29 @@ class Elementwise(Module):
     def undo(self, y: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         raise NotImplementedError
 
-    @reusable
     def forward(self, x: tf.Tensor, h: tf.Tensor) -> Result:
         """x [N, ..., C] and h [N, ..., C · count], read as [C, count]."""
+        return self._on_rows(self._forward, x, h)
+
+    def inverse(self, y: tf.Tensor, h: tf.Tensor) -> Result:
+        return self._on_rows(self._inverse, y, h)
+
+    def _on_rows(self, method: Callable[..., Result], x: tf.Tensor, h: tf.Tensor) -> Result:
+        size = math.prod(x.shape[1:])  # as plain rows, halves of any shape share one program
+        y, logdet = method(tf.reshape(x, [-1, size]), tf.reshape(h, [-1, size, self.count]))
+        return tf.reshape(y, [-1, *x.shape[1:]]), logdet
+
+    @reusable
+    def _forward(self, x: tf.Tensor, h: tf.Tensor) -> Result:
         return self._on_flat(self.apply, x, h)
 
     @reusable
-    def inverse(self, y: tf.Tensor, h: tf.Tensor) -> Result:
+    def _inverse(self, y: tf.Tensor, h: tf.Tensor) -> Result:
         return self._on_flat(self.undo, y, h)
 
     def _on_flat(self, function: Callable[..., Result], x: tf.Tensor, h: tf.Tensor) -> Result:
-        y, log_slope = function(tf.reshape(x, [-1]), tf.transpose(tf.reshape(h, [-1, self.count])))
-        shape = [-1, *x.shape[1:]]
-        return tf.reshape(y, shape), total(tf.reshape(log_slope, shape))
+        y, log_slope = function(tf.reshape(x, [-1]), transposed(tf.reshape(h, [-1, self.count])))
+        return tf.reshape(y, [-1, x.shape[1]]), total(tf.reshape(log_slope, [-1, x.shape[1]]))
 
 
 class Affine(Elementwise):

@@ -75,14 +75,14 @@ class _BinnedMixture:
 class PixelAutoregressive(Bijection):
     """y = logit F(v | the levels of earlier pixels and channels), for v in [0, levels)."""
 
-    def __init__(self, levels: int, width: int, blocks: int, components: int) -> None:
+    def __init__(self, levels: int, width: int, blocks: int, components: int, dropout_p: float = 0.0) -> None:
         super().__init__()
-        self.levels, self.sizes = levels, (width, blocks, components)
+        self.levels, self.sizes = levels, (width, blocks, components, dropout_p)
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         self.context = self.child("context", Linear(context[-1], CONTEXT_FEATURES, 3)) if context else None
         extra = CONTEXT_FEATURES if context else 0
-        self.network = self.child("net", PixelNetwork(shape[-1], self.levels, *self.sizes, extra))
+        self.network = self.child("net", PixelNetwork(shape[-1], self.levels, extra, *self.sizes))
         return shape
 
     @reusable
@@ -124,7 +124,9 @@ class PixelAutoregressive(Bijection):
                 found["log_slopes"].append(mixture.apply(level, fraction)[1])
             for name, rows in found.items():
                 view.write(name, tf.stack(rows))
-            return number + 1, {name: tf.ensure_shape(view.memory[name], old.shape) for name, old in memory.items()}
+            return number + 1, {
+                name: tf.ensure_shape(view.memory[name], old.shape) for name, old in memory.items()
+            }
 
         wavefronts = SKEW * (height - 1) + width
         _, memory = tf.while_loop(lambda number, _: number < wavefronts, advance, (tf.constant(0), memory))

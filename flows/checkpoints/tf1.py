@@ -59,7 +59,9 @@ def _find(path: Path) -> Path:
     if path.is_dir():
         found = sorted(path.glob("*.index"))
         if len(found) != 1:
-            raise FlowsError(f"{path} holds {len(found)} TensorFlow 1 checkpoints: name one, as in model-1000")
+            raise FlowsError(
+                f"{path} holds {len(found)} TensorFlow 1 checkpoints: name one, as in model-1000"
+            )
         path = found[0]
     prefix = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
     if not Path(f"{prefix}.index").is_file():
@@ -98,7 +100,9 @@ def _convert(reader: Any, preset: str | None, step: int) -> Checkpoint:
             raise FlowsError(f"{name} has shape {shapes[name]}, but {model.spec.name} needs {list(shape)}")
         array = np.asarray(reader.get_tensor(name), np.float32).reshape(shape)
         if not np.isfinite(array).all():
-            raise FlowsError(f"{name} holds NaN or infinity: import a checkpoint from before the run diverged")
+            raise FlowsError(
+                f"{name} holds NaN or infinity: import a checkpoint from before the run diverged"
+            )
         return array
 
     tensors = {

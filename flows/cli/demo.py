@@ -13,7 +13,7 @@ class Flags:
 
     out: Path = Path("runs/demo")
     """The folder for the data, the run and the sample grid. Running again continues what is there."""
-    steps: int = 3000
+    steps: int = 1500
     """Length of the training."""
 
 

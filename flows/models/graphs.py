@@ -51,7 +51,7 @@ class ModelGraphs:
                 "lower --filters or --blocks"
             )
         self.one_program = spec.name in PRESETS and PRESETS[spec.name].one_program
-        tile = GPU_TILE if backend.on_gpu() else CPU_TILE
+        tile = GPU_TILE if backend.on_gpu() else CPU_TILE * (2 if self.one_program else 1)
         self.micro_batch = max(1, min(256, tile // (self.shape[0] * self.shape[1] * (spec.filters or 32))))
         self._programs: dict[Any, Any] = {}
 

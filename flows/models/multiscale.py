@@ -69,7 +69,9 @@ def glow(spec: ModelSpec) -> Parts:
             squeeze=Squeeze(),
             steps=steps,
             split=Channels(),
-            prior=Coupling(dataclasses.replace(style, blocks=0), elementwise(spec)),  # of the half that leaves
+            prior=Coupling(
+                dataclasses.replace(style, blocks=0), elementwise(spec)
+            ),  # of the half that leaves
             coarser=Parallel([scales(left - 1), Chain()]),
         )
 

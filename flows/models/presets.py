@@ -50,7 +50,7 @@ PRESETS = {
     "swift": Preset(
         "an autoregressive flow for the best bits/dim per CPU-minute",
         "swift:construct",
-        dataclasses.replace(_settings(64, 3, 4), dropout_p=None),
+        _settings(64, 4, 4),
         one_program=True,
     ),
     "flowpp-tiny": _flowpp("a small Flow++ for any even-sized images", None, 16, 1, 4),

@@ -14,7 +14,9 @@ from flows.models.spec import ModelSpec
 def construct(spec: ModelSpec) -> Parts:
     """One autoregressive layer on the raw values. With a logistic base, it leaks no probability."""
     assert spec.filters and spec.blocks and spec.components
-    flow: Bijection = PixelAutoregressive(spec.levels, spec.filters, spec.blocks, spec.components)
+    flow: Bijection = PixelAutoregressive(
+        spec.levels, spec.filters, spec.blocks, spec.components, spec.dropout_p or 0.0
+    )
     if spec.extra_dims:  # the pixels are modelled given the extra channels
         flow = Chain(
             split=Channels(spec.shape[-1]),

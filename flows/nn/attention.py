@@ -1,11 +1,13 @@
 """Multi-head dot-product attention (Vaswani et al. 2017)."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 from flows.backend import parallel_map, tf
 from flows.errors import FlowsError
 from flows.nn import scope
-from flows.nn.layers import product
+from flows.nn.products import narrowed, transposed
 from flows.nn.reuse import compiled
 
 MAX_POSITIONS = 8192  # the scores of one image and four heads then take 1 GB
@@ -33,16 +35,36 @@ def _program(heads: int, causal: bool) -> tf.types.experimental.GenericFunction:
 
 
 def _attend(qkv: tf.Tensor, heads: int, causal: bool) -> tf.Tensor:
-    # Positions go last and scores are [key, query]: every reduction then runs across rows, which
-    # vectorises, and the division is applied to the small result instead of the scores.
     positions, depth = qkv.shape[1], qkv.shape[2] // (3 * heads)
-    q, k, v = (
-        tf.reshape(tf.transpose(part, [0, 2, 1]), [-1, depth, positions]) for part in tf.split(qkv, 3, -1)
-    )
-    scores = product(tf.matmul, k, q * depth**-0.5, transpose_a=True)
-    if causal:
-        order = tf.range(positions)
-        scores = tf.where(order[:, None] <= order, scores, scores.dtype.min)
-    weights = tf.exp(scores - tf.stop_gradient(tf.reduce_max(scores, 1, keepdims=True)))
-    mixed = product(tf.matmul, v, weights) / tf.reduce_sum(weights, 1, keepdims=True)
-    return tf.transpose(tf.reshape(mixed, [-1, heads * depth, positions]), [0, 2, 1])
+    by_head = tf.transpose(tf.reshape(qkv, [-1, positions, 3, heads, depth]), [2, 0, 3, 4, 1])
+    q, k, v = tf.unstack(tf.reshape(by_head, [3, -1, depth, positions]))
+    mixed, denominator = tf.split(_weighted_sums(q * depth**-0.5, k, v, causal), [depth, 1], 1)
+    return tf.transpose(tf.reshape(mixed / denominator, [-1, heads * depth, positions]), [0, 2, 1])
+
+
+def _weighted_sums(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, causal: bool) -> tf.Tensor:
+    """[v; 1] exp(kᵀ q - max), for [B, d, T] each: the numerators of the softmax, then its denominator.
+
+    The shift cancels between them, so it needs no gradient. Scores are [key, query], so that reductions run
+    across rows, which vectorises. The gradient is written out so that only the small matrices are ever
+    transposed, never those of T × T.
+    """
+    multiply = narrowed(tf.matmul)
+
+    @tf.custom_gradient
+    def function(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        v = tf.pad(v, [[0, 0], [0, 1], [0, 0]], constant_values=1)
+        scores = multiply(transposed(k), q)
+        if causal:
+            order = tf.range(scores.shape[1])
+            scores = tf.where(order[:, None] <= order, scores, scores.dtype.min)
+        weights = tf.exp(scores - tf.reduce_max(scores, 1, keepdims=True))
+
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            d_scores = weights * multiply(transposed(v), upstream)
+            d_k, d_v = multiply(d_scores, transposed(q)), multiply(weights, transposed(upstream[:, :-1]))
+            return multiply(k, d_scores), transposed(d_k), transposed(d_v)
+
+        return multiply(v, weights), gradient
+
+    return function(q, k, v)

@@ -31,7 +31,9 @@ class ConvNetwork(Module):
         layers = [(3, 1.0), (3, 0.1)] if style.residual else [(1, 1.0)]
         self.blocks = [
             [
-                self.child(f"block{i}_{j}", Linear(width, width, kernel, scale=scale, weight_norm=style.residual))
+                self.child(
+                    f"block{i}_{j}", Linear(width, width, kernel, scale=scale, weight_norm=style.residual)
+                )
                 for j, (kernel, scale) in enumerate(layers)
             ]
             for i in range(style.blocks)

@@ -1,11 +1,11 @@
 """Linear layers with data-dependent init, layer norm and activations. Tensors are channels-last."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from flows.backend import tf
 from flows.nn import scope
 from flows.nn.module import Initializer, Module, constant, normal
-from flows.nn.reuse import reusable
+from flows.nn.products import convolve, matmul
 
 VARIANCE_FLOOR = 1e-8
 
@@ -22,12 +22,6 @@ def gate(h: tf.Tensor) -> tf.Tensor:
     """The first half of the channels times the sigmoid of the second."""
     value, opening = tf.split(h, 2, -1)
     return value * tf.sigmoid(opening)
-
-
-def product(operation: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, **options: object) -> tf.Tensor:
-    """A matrix product or convolution in the networks' precision; the result has the type of `a`."""
-    dtype = scope.current().network_dtype or a.dtype
-    return tf.cast(operation(tf.cast(a, dtype), tf.cast(b, dtype), **options), a.dtype)
 
 
 def standardizing(x: tf.Tensor, axes: Sequence[int], deviation: float = 1.0) -> tuple[tf.Tensor, tf.Tensor]:
@@ -63,7 +57,6 @@ class Linear(Module):
         self.gain = self.parameter("g", [outputs], constant(1)) if weight_norm else None
         self.bias = self.parameter("b", [outputs], constant(0))
 
-    @reusable
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         y = self._multiply(x)
         if scope.initializing() and self.scale is not None:
@@ -72,7 +65,9 @@ class Linear(Module):
             rescaled.assign(rescaled.value * gain)
             self.bias.assign(bias)
             y *= gain
-        return y + self.bias.value
+        y += self.bias.value
+        scope.observe(self, y)
+        return y
 
     def _multiply(self, x: tf.Tensor) -> tf.Tensor:
         weights = self.weights.value
@@ -80,8 +75,8 @@ class Linear(Module):
             squares = tf.reduce_sum(tf.square(weights), list(range(weights.shape.rank - 1)))
             weights *= self.gain.value * tf.math.rsqrt(squares)
         if weights.shape.rank == 4:
-            return product(tf.nn.conv2d, x, weights, strides=1, padding="SAME")
-        y = product(tf.matmul, tf.reshape(x, [-1, x.shape[-1]]), weights)
+            return convolve(x, weights)
+        y = matmul(tf.reshape(x, [-1, x.shape[-1]]), weights)
         return tf.reshape(y, [-1, *x.shape[1:-1], weights.shape[-1]])
 
 

@@ -41,7 +41,8 @@ class WholeImages(View):
         padded = tf.pad(planes, [[0, 0], [reach, 0], [reach, reach]])
         return [
             tf.reshape(
-                tf.slice(padded, [0, reach - up, reach + right], [-1, self.height, self.width]), [features, -1]
+                tf.slice(padded, [0, reach - up, reach + right], [-1, self.height, self.width]),
+                [features, -1],
             )
             for up, right in offsets
         ]
@@ -63,7 +64,8 @@ class Wavefront(View):
         self.lane_columns = number - skew * self.lane_rows
         images = tf.shape(next(iter(memory.values())))[2]
         self.rows, self.columns = (
-            tf.reshape(tf.tile(lane[:, None], [1, images]), [-1]) for lane in (self.lane_rows, self.lane_columns)
+            tf.reshape(tf.tile(lane[:, None], [1, images]), [-1])
+            for lane in (self.lane_rows, self.lane_columns)
         )
 
     @staticmethod

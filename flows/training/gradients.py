@@ -1,6 +1,9 @@
 """The gradient of a batch, summed over micro-batches that run side by side."""
 
+import contextlib
 import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -59,6 +62,22 @@ class Gradients:
         threads = min(backend.workers(), len(batches))
         sums = backend.parallel_map(accumulate, [range(i, len(batches), threads) for i in range(threads)])
         return tf.add_n(sums), Terms(*terms.reshape(3, -1)[:, :count])
+
+    @contextlib.contextmanager
+    def compiling(self, count: int) -> Iterator[None]:
+        """Trace and compile for batches of `count` images in the background, while the block runs."""
+
+        def rehearse() -> None:
+            size, model = self._size(count), self.model
+            keys, noise = training_noise(model.noise_shapes, 0, 0, range(size))
+            levels, shares = np.zeros((size, *model.shape), np.uint8), tf.zeros([size], model.dtype)
+            with contextlib.suppress(Exception):  # a real fault will show again in the first step
+                self._graph(tf.zeros([model.layout.size], model.dtype), levels, shares, keys, *noise)
+
+        with ThreadPoolExecutor(1) as background:
+            if count and not backend.on_gpu():  # a GPU may not have the memory for both
+                background.submit(rehearse)
+            yield
 
     def _size(self, count: int) -> int:
         if self.micro_batch or backend.on_gpu():

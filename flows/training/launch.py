@@ -65,7 +65,8 @@ class Launch:
             stored = self.group.on_chief(folder.stored_record)
             trainer = self._assemble(settings, folder, stored, started)
             with contextlib.closing(trainer.batches):
-                start(trainer)
+                with trainer.gradients.compiling(0 if stored else len(trainer.batches.positions)):
+                    start(trainer)
                 status = self.group.on_chief(folder.status) if stored else {}
                 if stored and _is_finished(status, stored, trainer):
                     log.info("%s is finished already: raise a limit to extend it", folder.path)

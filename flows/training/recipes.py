@@ -74,13 +74,14 @@ RECIPES: dict[str, dict[str, Any]] = {
     "swift": {
         "steps": 20_000,
         "total_bs": 8,
-        "lr": 5e-3,
+        "lr": 7e-3,
+        "beta2": 0.99,
         "warmup_steps": 100,
         "lr_schedule": "linear",
         "ema_decay": 0.99,
         "steps_per_log": 200,
         "steps_per_val": 2000,
         "steps_per_samples": 50_000,
-        "closing_seconds": 3.0,
+        "closing_seconds": 8.0,
     },
 }

@@ -18,7 +18,7 @@ def test_swift_mixtures_see_only_earlier_values():
     shape, size = (6, 7, 3), 6 * 7 * 3
     images = np.tile(np.random.default_rng(1).integers(0, 200, size).astype(float), (size + 1, 1))
     images[1:] += 37 * np.eye(size)
-    network, pixels = PixelNetwork(3, 256, 32, 3, 2, 0), tf.constant(images.reshape(-1, 3).T)
+    network, pixels = PixelNetwork(3, 256, 0, 32, 4, 2), tf.constant(images.reshape(-1, 3).T)
     with random_weights(network):
         summary = network.summarize(WholeImages(tf.zeros([size + 1, *shape])), pixels, None)
         mixtures = [np.concatenate(network.mixture(summary, tf.unstack(pixels)[:c])) for c in range(3)]

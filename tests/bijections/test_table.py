@@ -77,7 +77,8 @@ class Doubling(f.Bijection):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [({"logdet": 1.001}, "Jacobian"), ({"undo": 0.499}, "inverse"), ({"leak": 0.1}, "batch")]
+    ("fault", "message"),
+    [({"logdet": 1.001}, "Jacobian"), ({"undo": 0.499}, "inverse"), ({"leak": 0.1}, "batch")],
 )
 def test_the_check_finds_faults(fault, message):
     check_bijection(Doubling(), (2, 2, 1))

@@ -24,7 +24,10 @@ def hint(preset):
 def test_agrees_with_the_authors_program(preset, shared, tmp_path):
     expected = np.load(shared / "reference" / preset / "expected.npz")
     flows.import_tf1(shared / "reference" / preset / "model-1000", tmp_path, hint(preset))
-    x, noise = expected["image"], [expected[key] for key in ("dequant_noise", "augment_noise") if key in expected]
+    x, noise = (
+        expected["image"],
+        [expected[key] for key in ("dequant_noise", "augment_noise") if key in expected],
+    )
     model, raw = flows.load(tmp_path), flows.load(tmp_path, weights="raw").weights
     nats = 2e-5 * model.dims * np.log(2)
 
@@ -32,8 +35,12 @@ def test_agrees_with_the_authors_program(preset, shared, tmp_path):
     forward = model.forward(model.weights, x, noise)
     for name in {"dequantized", "augmented", "latent"} & set(expected):
         np.testing.assert_allclose(getattr(forward, name), expected[name], atol=2e-4, rtol=0)
-    np.testing.assert_allclose(-forward.terms.dequantization, expected["log_q_dequantized"], atol=nats, rtol=0)
-    np.testing.assert_allclose(-forward.terms.augmentation, expected.get("log_q_augmented", 0), atol=nats, rtol=0)
+    np.testing.assert_allclose(
+        -forward.terms.dequantization, expected["log_q_dequantized"], atol=nats, rtol=0
+    )
+    np.testing.assert_allclose(
+        -forward.terms.augmentation, expected.get("log_q_augmented", 0), atol=nats, rtol=0
+    )
     if "log_weight_draws" in expected:
         theirs, ours = expected["log_weight_draws"], model.draw_terms(x, [0, 1], range(64), 0).log_weight
         assert (np.abs(ours.mean(1) - theirs.mean(1)) < 4 * theirs.std(1) * np.sqrt(2 / 64)).all()
@@ -63,7 +70,10 @@ def variables(preset, adam=False, **sizes):
 
 def save(prefix, arrays):
     tf.raw_ops.SaveV2(
-        prefix=str(prefix), tensor_names=list(arrays), shape_and_slices=[""] * len(arrays), tensors=list(arrays.values())
+        prefix=str(prefix),
+        tensor_names=list(arrays),
+        shape_and_slices=[""] * len(arrays),
+        tensors=list(arrays.values()),
     )
     return prefix
 
@@ -80,11 +90,15 @@ def test_carries_adam_and_the_declared_data_version(tmp_path):
     _, names, arrays = variables("flowpp-cifar10", adam=True)
     arrays |= {"beta1_power": np.float32(0), "beta2_power": np.float32(0.999) ** 1235}
     prefix = save(tmp_path / "model-1300", arrays)
-    assert main(["import-tf1", f"{prefix}.index", "--out", str(tmp_path / "out"), "--data-version", "oord"]) == 0
+    assert (
+        main(["import-tf1", f"{prefix}.index", "--out", str(tmp_path / "out"), "--data-version", "oord"]) == 0
+    )
     stored = read_checkpoint(tmp_path / "out")
     assert stored.state["optimizer_steps"] == 1234 and stored.data["record"]["version"] == "van-den-oord"
     for group, end in SUFFIXES.items():
-        assert all((array == arrays[names[path] + end]).all() for path, array in stored.tensors[group].items())
+        assert all(
+            (array == arrays[names[path] + end]).all() for path, array in stored.tensors[group].items()
+        )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from flows.nn import scope
 from flows.training.gradients import Gradients
 from tests.helpers import smooth_images
 
-SPEC = resolve_spec("flowpp-tiny", (4, 4, 1), ModelSettings(filters=8, blocks=2, dropout_p=0.3, dequantizer="uniform"))
+SPEC = resolve_spec(
+    "flowpp-tiny", (4, 4, 1), ModelSettings(filters=8, blocks=2, dropout_p=0.3, dequantizer="uniform")
+)
 IMAGES, POSITIONS = smooth_images(5, SPEC.shape, 1), [7, 8, 9, 10, 11]
 
 

@@ -91,7 +91,9 @@ def test_probabilities_sum_to_one_when_nothing_leaks():
         def forward(self, x, context=None):
             return x + 1, tf.zeros_like(x[:, 0, 0, 0])
 
-    mass, error = total_probability(perturbed(f.ModelSpec(name="test:own", shape=(1, 2, 1), bits=1), tight), 8192)
+    mass, error = total_probability(
+        perturbed(f.ModelSpec(name="test:own", shape=(1, 2, 1), bits=1), tight), 8192
+    )
     assert abs(mass - 1) < 3 * error < 0.1
 
 

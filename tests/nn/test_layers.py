@@ -51,8 +51,11 @@ def test_celu_and_its_gradient_match_elu_at_zero_too():
         tape.watch(x)
         ours, plain = celu(x), tf.nn.elu(tf.concat([x, -x], -1))
     np.testing.assert_allclose(ours, plain, atol=1e-14)
-    np.testing.assert_allclose(tape.jacobian(ours, x, experimental_use_pfor=False),
-                               tape.jacobian(plain, x, experimental_use_pfor=False), atol=1e-14)
+    np.testing.assert_allclose(
+        tape.jacobian(ours, x, experimental_use_pfor=False),
+        tape.jacobian(plain, x, experimental_use_pfor=False),
+        atol=1e-14,
+    )
 
 
 @pytest.mark.parametrize("initializing", [False, True])

@@ -1,0 +1,102 @@
+"""Speed and memory of the plain commands, as a share of this machine's matrix-product rate.
+
+Every figure comes from running `flows` in a new process. Training rates are read from the run's log, after
+its first step. Other rates are the extra work of a long command over a short one, by the extra time.
+"""
+
+import json
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tyro
+
+from benchmarks.footprint import run_flows
+from flows.data.photos import write_demo_data
+
+BENCHMARK_MODEL = "--model flowpp-cifar10 --filters 32 --blocks 2 --components 8 --dropout-p 0"
+FULL_MODEL = "--model flowpp-cifar10 --init-bs 8 --valid-limit 0 --sample-count 0 --iw-samples 0"
+GFLOP = {"training": 3 * 1.63, "log w": 1.63, "sampling": 0.854}  # per image, of the plain formulas
+
+
+@dataclass(frozen=True)
+class Flags:
+    data: Path | None = None
+    """A folder of 32×32 colour images; by default the demo's photographs."""
+    full_size: bool = True
+    """Whether to measure flowpp-cifar10 at its published size too."""
+
+
+def matrix_product_rate() -> float:
+    """GFLOP/s of NumPy on 2048² float32 matrices: the median of 20 products."""
+    matrix, seconds = np.random.default_rng(0).random((2048, 2048), np.float32), []
+    for _ in range(20):
+        start = time.perf_counter()
+        _ = matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return 2 * 2048**3 / float(np.median(seconds)) / 1e9
+
+
+class Table:
+    def __init__(self, data: Path, limit: float) -> None:
+        self.data, self.limit = data, limit
+        print("| | per second | share of limit | peak memory | first step |\n|---|---|---|---|---|")
+
+    def row(self, name: str, rate: float, gflop: float | None, megabytes: float, first: str = "") -> None:
+        share = f"{rate * gflop / self.limit:.0%}" if gflop else ""
+        print(f"| {name} | {rate:.3g} | {share} | {megabytes / 1000:.2f} GB | {first} |", flush=True)
+
+    def train(self, name: str, run: Path, flags: str, batch: int, steps: int, gflop: float | None) -> None:
+        options = f"{flags} --total-bs {batch} --steps {steps} --steps-per-log 1".split()
+        used = run_flows("train", "--data", self.data, "--logdir", run, *options)
+        lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        seconds = [line["seconds"] for line in lines if "bpd" in line]
+        rate = batch * (steps - 1) / (seconds[-1] - seconds[0])
+        self.row(name, rate, gflop, used.resident_mb, f"{seconds[0]:.1f} s")
+
+    def marginal(self, command: list[object], runs: dict[str, tuple[str, int]], gflop: float | None) -> None:
+        """`runs` maps a row's name to its flags and its amount of work; the first is the short one."""
+        (_, (flags, least)), *others = runs.items()
+        short = run_flows(*command, *flags.split())
+        for name, (flags, work) in others:
+            used = run_flows(*command, *flags.split())
+            self.row(name, (work - least) / (used.seconds - short.seconds), gflop, used.resident_mb)
+
+    def evaluate(
+        self, name: str, run: Path, ranks: int, sizes: list[tuple[int, int]], gflop: float | None
+    ) -> None:
+        runs = {f"{name}, {n} images, K = {k}": (f"--limit {n} --iw-samples {k}", n * k) for n, k in sizes}
+        self.marginal(["evaluate", run, "--data", self.data, "--ranks", ranks], runs, gflop)
+
+    def sample(self, name: str, run: Path, ranks: int, counts: list[int], gflop: float | None) -> None:
+        runs = {f"{name}, {count} images": (f"--count {count}", count) for count in counts}
+        self.marginal(["sample", run, "--out", run / "samples.npy", "--ranks", ranks], runs, gflop)
+
+
+def main(flags: Flags) -> None:
+    limit = matrix_product_rate()
+    print(f"float32 matrix product: {limit:.0f} GFLOP/s\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        data = flags.data or Path(scratch, "data")
+        if flags.data is None:
+            write_demo_data(data)
+        table = Table(data, limit)
+        for ranks, label in [(1, ""), (2, ", 2 ranks")]:
+            run, sizes = Path(scratch, f"run{ranks}"), [(2, 2), (16, 20), (16, 200), (160, 20)]
+            table.train(
+                f"training{label}", run, f"{BENCHMARK_MODEL} --ranks {ranks}", 32, 12, GFLOP["training"]
+            )
+            table.evaluate(f"log w{label}", run, ranks, sizes if ranks == 1 else sizes[::2], GFLOP["log w"])
+            table.sample(f"sampling{label}", run, ranks, [4, 1600], GFLOP["sampling"])
+        if flags.full_size:
+            run = Path(scratch, "full")
+            table.train("full size: training, batch 8", run, FULL_MODEL, 8, 4, None)
+            table.evaluate("full size: log w", run, 1, [(2, 1), (2, 32)], None)
+            table.sample("full size: sampling", run, 1, [2, 48], None)
+    print(f"\nfloat32 matrix product, again: {matrix_product_rate():.0f} GFLOP/s")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Flags))

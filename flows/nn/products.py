@@ -1,0 +1,83 @@
+"""Matrix products and convolutions, in the networks' precision and in the forms that XLA runs fast on a CPU.
+
+XLA's fast CPU kernels take only products without transposed operands, so the gradients here transpose
+explicitly. The values are those of `tf.matmul` and `tf.nn.conv2d`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from flows.backend import tf
+from flows.nn import scope
+
+Product = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+def narrowed(operation: Product) -> Product:
+    """`operation` in the current scope's network type; the result has the type of the first operand."""
+    dtype = scope.current().network_dtype
+    if dtype is None:
+        return operation
+    return lambda a, b: tf.cast(operation(tf.cast(a, dtype), tf.cast(b, dtype)), a.dtype)
+
+
+def _compiling() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _barrier(x: tf.Tensor) -> tf.Tensor:
+    from tensorflow.compiler.tf2xla.python import xla
+
+    return xla.optimization_barrier(x)[0]
+
+
+def transposed(x: tf.Tensor) -> tf.Tensor:
+    """The last two axes swapped, as a step of its own that XLA does not fold into its neighbours."""
+    order = [*range(x.shape.rank - 2), x.shape.rank - 1, x.shape.rank - 2]
+    if not _compiling():
+        return tf.transpose(x, order)
+
+    def apart(x: tf.Tensor) -> tf.Tensor:
+        return _barrier(tf.transpose(_barrier(x), order))
+
+    return tf.custom_gradient(lambda x: (apart(x), apart))(x)
+
+
+def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """a b, for two matrices."""
+    multiply = narrowed(tf.matmul)
+    if not _compiling():
+        return multiply(a, b)
+
+    @tf.custom_gradient
+    def function(a: tf.Tensor, b: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        return multiply(a, b), lambda up: (multiply(up, tf.transpose(b)), multiply(transposed(a), up))
+
+    return function(a, b)
+
+
+def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """A zero-padded convolution of [N, H, W, in] with [k, k, in, out], k odd."""
+    plain = narrowed(lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"))
+    if not _compiling():
+        return plain(x, kernel)
+    multiply = narrowed(tf.matmul)
+    (_, height, width, _), (size, _, inputs, outputs) = x.shape, kernel.shape
+
+    @tf.custom_gradient
+    def function(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            padded = tf.pad(upstream, [[0, 0], [size // 2] * 2, [size // 2] * 2, [0, 0]])
+            backwards = range(size - 1, -1, -1)
+            shifted = [
+                tf.slice(padded, [0, i, j, 0], [-1, height, width, -1]) for i in backwards for j in backwards
+            ]
+            patches = tf.reshape(tf.concat(shifted, -1), [-1, size * size * outputs])
+            d_x = multiply(patches, tf.reshape(transposed(kernel), [-1, inputs]))
+            d_kernel = multiply(transposed(tf.reshape(x, [-1, inputs])), patches)
+            d_kernel = tf.transpose(tf.reshape(d_kernel, [inputs, size, size, outputs]), [1, 2, 0, 3])
+            return tf.reshape(d_x, tf.shape(x)), d_kernel
+
+        return plain(x, kernel), gradient
+
+    return function(x, kernel)

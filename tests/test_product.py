@@ -1,0 +1,71 @@
+"""The package as a newcomer meets it."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+import flows
+from examples import my_flow
+from flows.cli.main import COMMANDS, main
+from tests.helpers import smooth_images, write_dataset
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_help_never_imports_tensorflow():
+    program = f"""
+import contextlib, sys
+from flows.cli.main import main
+for name in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+assert "tensorflow" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert all(f"flows {name}" in done.stdout for name in COMMANDS)
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(flows, name) for name in flows.__all__)
+
+
+def test_the_demo_learns_and_leaves_a_grid(tmp_path, capsys):
+    assert main(["demo", "--out", str(tmp_path), "--steps", "60"]) == 0
+    assert "bits/dim" in capsys.readouterr().out
+    assert 2 < json.loads((tmp_path / "evaluation.json").read_text())["bpd"] < 5
+    assert cv2.imread(str(tmp_path / "samples.png")).shape[0] >= 8 * 32
+
+
+def test_the_example_flow(tmp_path):
+    flows.testing.check_bijection(my_flow.SinhArcsinh(), (2, 2, 3))
+    data, run, name = write_dataset(tmp_path / "data"), tmp_path / "run", "examples.my_flow:construct"
+    assert main(["train", "--model", name, "--data", str(data), "--logdir", str(run), "--steps", "150"]) == 0
+    with pytest.raises(flows.FlowsError, match="never imports"):
+        flows.load(run)
+    model, images = flows.load(run, flow_constructor=my_flow.construct), smooth_images(8, seed=5)
+    assert model.bits_per_dim(images, 4).mean() < 6.5
+    assert (model.decode(model.encode(images)) == images).all()
+
+
+@pytest.mark.parametrize(
+    "stored", sorted((ROOT / "tests" / "stored").glob("*.safetensors")), ids=lambda p: p.stem
+)
+def test_checkpoints_of_every_released_format_still_open(stored, tmp_path):
+    """These files are never rewritten: a release that changes their numbers has broken its users' runs."""
+    expected, model = json.loads(stored.with_suffix(".json").read_text()), flows.load(stored)
+    images = np.reshape(expected["images"], (-1, *model.shape))
+    np.testing.assert_allclose(model.bits_per_dim(images, 2, seed=0), expected["bits_per_dim"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name
+)
+def test_links_in_the_docs_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
