@@ -1,11 +1,13 @@
 """Trains each family for the same time, and plots bits/dim against minutes beside PNG and lossless WebP.
 
-The families are run one after another, so the whole takes a little over `minutes` times their number.
+Each run is pinned to `cores` cores of its own, and as many run side by side as the machine then holds.
 Finished runs in `out` are kept, so an interrupted benchmark continues.
 """
 
 import json
+import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,19 +20,22 @@ from benchmarks.footprint import run_flows
 from flows.data.photos import write_demo_data
 from flows.data.store import open_images
 
-SHORT_RUN = "--total-bs 16 --lr-schedule linear --warmup-steps 50 --ema-decay 0.98 --steps-per-val 500"
-FAMILIES = {  # sized for about ten minutes on two cores
-    "swift": "--model swift",
-    "flow++": f"--model flowpp-tiny --filters 32 --lr 5e-3 {SHORT_RUN}",
-    "glow": f"--model glow --filters 64 --steps-per-level 6 --optimizer adam --lr 3e-3 {SHORT_RUN}",
-    "realnvp": f"--model realnvp --filters 24 --blocks 1 --lr 4e-3 {SHORT_RUN}",
-    "tarflow": f"--model tarflow-tiny --lr 3e-3 {SHORT_RUN}",
+SHORT_RUN = (
+    "--total-bs 8 --lr-schedule linear --warmup-steps 50 --beta2 0.99 --ema-decay 0.98 --sample-count 0"
+)
+FAMILIES = {  # sized for about ten minutes on one core
+    "swift": "--model swift --steps-per-val 1000",
+    "flow++": f"--model flowpp-tiny --lr 7e-3 --steps-per-val 250 {SHORT_RUN}",
+    "glow": "--model glow --filters 48 --steps-per-level 4 --optimizer adam --lr 3e-3 "
+    f"--steps-per-val 800 {SHORT_RUN}",
+    "realnvp": f"--model realnvp --filters 16 --blocks 1 --lr 5e-3 --steps-per-val 500 {SHORT_RUN}",
+    "tarflow": f"--model tarflow-tiny --lr 3e-3 --steps-per-val 250 {SHORT_RUN}",
 }
 CODECS = {
     "PNG": (".png", [cv2.IMWRITE_PNG_COMPRESSION, 9]),
     "WebP": (".webp", [cv2.IMWRITE_WEBP_QUALITY, 101]),
 }
-CURVE_IMAGES = 256
+CURVE_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Flags:
     """The folder for the runs and the plot."""
     minutes: float = 10
     """Training time of each family, start-up included."""
+    cores: int = 1
+    """Cores for each run."""
+    test_images: int = 2000
+    """How many of the test images score the last checkpoint."""
     families: tuple[str, ...] = tuple(FAMILIES)
     """Which to train."""
 
@@ -52,14 +61,24 @@ def codec_bits_per_dim(images: np.ndarray, extension: str, options: list[int]) -
 
 
 def train_and_score(name: str, data: Path, flags: Flags) -> tuple[list[dict], dict]:
-    """The run's validation lines, and the evaluation of its last checkpoint on all the test images."""
+    """The run's validation lines, and the evaluation of its last checkpoint on the test images."""
     run, result = flags.out / name, flags.out / f"{name}.json"
     if not result.exists():
         options = f"{FAMILIES[name]} --minutes {flags.minutes} --valid-limit {CURVE_IMAGES}".split()
         run_flows("train", "--data", data, "--logdir", run, *options)
-        run_flows("evaluate", run, "--data", data, "--iw-samples", 1, "--json", result)
+        run_flows(
+            "evaluate", run, "--data", data, "--iw-samples", 1, "--limit", flags.test_images, "--json", result
+        )
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if line.get("valid_bpd")], json.loads(result.read_text())
+
+
+def side_by_side(data: Path, flags: Flags) -> list[tuple[list[dict], dict]]:
+    cores = sorted(os.sched_getaffinity(0))
+    shares = [cores[i : i + flags.cores] for i in range(0, len(cores) - flags.cores + 1, flags.cores)]
+    # A thread's affinity passes to the processes that it starts.
+    with ThreadPoolExecutor(len(shares), initializer=lambda: os.sched_setaffinity(0, shares.pop())) as pool:
+        return list(pool.map(lambda name: train_and_score(name, data, flags), flags.families))
 
 
 def main(flags: Flags) -> None:
@@ -69,16 +88,15 @@ def main(flags: Flags) -> None:
         data = flags.data or Path(scratch)
         if flags.data is None:
             write_demo_data(data)
-        print("| | steps | bits/dim on all test images |\n|---|---|---|")
-        for name in flags.families:
-            curve, result = train_and_score(name, data, flags)
+        print("| | steps | bits/dim |\n|---|---|---|")
+        for name, (curve, result) in zip(flags.families, side_by_side(data, flags), strict=True):
             axes.plot([p["seconds"] / 60 for p in curve], [p["valid_bpd"] for p in curve], ".-", label=name)
             print(
                 f"| {name} | {result['step']:,} | {result['bpd']:.3f} ± {result['bpd_stderr']:.3f} |",
                 flush=True,
             )
         test = open_images(data, "valid")
-        images = test.read(np.arange(len(test)))
+        images = test.read(np.arange(min(len(test), flags.test_images)))
     for (name, codec), style in zip(CODECS.items(), ["--", ":"], strict=True):
         axes.axhline(codec_bits_per_dim(images[:CURVE_IMAGES], *codec), color="grey", ls=style, label=name)
         print(f"| {name} | | {codec_bits_per_dim(images, *codec):.3f} |")

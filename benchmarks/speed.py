@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from benchmarks.footprint import run_flows
+from benchmarks.footprint import Footprint, run_flows
 from flows.data.photos import write_demo_data
 
 BENCHMARK_MODEL = "--model flowpp-cifar10 --filters 32 --blocks 2 --components 8 --dropout-p 0"
@@ -30,39 +30,54 @@ class Flags:
 
 
 def matrix_product_rate() -> float:
-    """GFLOP/s of NumPy on 2048² float32 matrices: the median of 20 products."""
+    """GFLOP/s of NumPy on 2048² float32 matrices: the median of 9 products."""
     matrix, seconds = np.random.default_rng(0).random((2048, 2048), np.float32), []
-    for _ in range(20):
+    for _ in range(9):
         start = time.perf_counter()
         _ = matrix @ matrix
         seconds.append(time.perf_counter() - start)
     return 2 * 2048**3 / float(np.median(seconds)) / 1e9
 
 
-class Table:
-    def __init__(self, data: Path, limit: float) -> None:
-        self.data, self.limit = data, limit
-        print("| | per second | share of limit | peak memory | first step |\n|---|---|---|---|---|")
+def measured(*arguments: object) -> tuple[Footprint, float]:
+    """The command's time and memory, and the mean of the matrix-product rates before and after it."""
+    before, used = matrix_product_rate(), run_flows(*arguments)
+    return used, (before + matrix_product_rate()) / 2
 
-    def row(self, name: str, rate: float, gflop: float | None, megabytes: float, first: str = "") -> None:
-        share = f"{rate * gflop / self.limit:.0%}" if gflop else ""
-        print(f"| {name} | {rate:.3g} | {share} | {megabytes / 1000:.2f} GB | {first} |", flush=True)
+
+class Table:
+    """Prints a row per measurement. A shared machine's speed drifts, so each row has its own limit."""
+
+    def __init__(self, data: Path) -> None:
+        self.data = data
+        print(
+            "| | per second | limit, GFLOP/s | share | peak memory | first step |\n|---|---|---|---|---|---|"
+        )
+
+    def row(
+        self, name: str, rate: float, gflop: float | None, limit: float, used: Footprint, first: str = ""
+    ) -> None:
+        share = f"{rate * gflop / limit:.0%}" if gflop else ""
+        print(
+            f"| {name} | {rate:.3g} | {limit:.0f} | {share} | {used.resident_mb / 1000:.2f} GB | {first} |",
+            flush=True,
+        )
 
     def train(self, name: str, run: Path, flags: str, batch: int, steps: int, gflop: float | None) -> None:
         options = f"{flags} --total-bs {batch} --steps {steps} --steps-per-log 1".split()
-        used = run_flows("train", "--data", self.data, "--logdir", run, *options)
+        used, limit = measured("train", "--data", self.data, "--logdir", run, *options)
         lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         seconds = [line["seconds"] for line in lines if "bpd" in line]
         rate = batch * (steps - 1) / (seconds[-1] - seconds[0])
-        self.row(name, rate, gflop, used.resident_mb, f"{seconds[0]:.1f} s")
+        self.row(name, rate, gflop, limit, used, f"{seconds[0]:.1f} s")
 
     def marginal(self, command: list[object], runs: dict[str, tuple[str, int]], gflop: float | None) -> None:
         """`runs` maps a row's name to its flags and its amount of work; the first is the short one."""
         (_, (flags, least)), *others = runs.items()
         short = run_flows(*command, *flags.split())
         for name, (flags, work) in others:
-            used = run_flows(*command, *flags.split())
-            self.row(name, (work - least) / (used.seconds - short.seconds), gflop, used.resident_mb)
+            used, limit = measured(*command, *flags.split())
+            self.row(name, (work - least) / (used.seconds - short.seconds), gflop, limit, used)
 
     def evaluate(
         self, name: str, run: Path, ranks: int, sizes: list[tuple[int, int]], gflop: float | None
@@ -76,15 +91,13 @@ class Table:
 
 
 def main(flags: Flags) -> None:
-    limit = matrix_product_rate()
-    print(f"float32 matrix product: {limit:.0f} GFLOP/s\n")
     with tempfile.TemporaryDirectory() as scratch:
         data = flags.data or Path(scratch, "data")
         if flags.data is None:
             write_demo_data(data)
-        table = Table(data, limit)
+        table = Table(data)
         for ranks, label in [(1, ""), (2, ", 2 ranks")]:
-            run, sizes = Path(scratch, f"run{ranks}"), [(2, 2), (16, 20), (16, 200), (160, 20)]
+            run, sizes = Path(scratch, f"run{ranks}"), [(2, 2), (16, 16), (16, 160), (160, 16)]
             table.train(
                 f"training{label}", run, f"{BENCHMARK_MODEL} --ranks {ranks}", 32, 12, GFLOP["training"]
             )
@@ -95,7 +108,6 @@ def main(flags: Flags) -> None:
             table.train("full size: training, batch 8", run, FULL_MODEL, 8, 4, None)
             table.evaluate("full size: log w", run, 1, [(2, 1), (2, 32)], None)
             table.sample("full size: sampling", run, 1, [2, 48], None)
-    print(f"\nfloat32 matrix product, again: {matrix_product_rate():.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def _silenced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_keras() -> Iterator[None]:
-    """TensorFlow imports Keras if it can, which is a third of its start. `tf.keras` still loads on first use."""
+    """TensorFlow imports Keras if it can, a third of its start-up. `tf.keras` still loads on first use."""
     if "keras" in sys.modules:
         yield
         return
@@ -89,13 +89,14 @@ def configure(cores: int | None = None) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Have glibc reuse buffers of up to 32 MB. By default it hands each back, to fault in again page by page."""
+    """Have glibc reuse buffers of up to 32 MB. By default it hands them back, and they fault in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for option, megabytes in [(trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)]:
             ctypes.CDLL(None).mallopt(option, megabytes * 2**20)
 
 
+@functools.cache
 def on_gpu() -> bool:
     with _silenced():
         return bool(tf.config.get_visible_devices("GPU"))

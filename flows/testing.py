@@ -21,7 +21,7 @@ def check_bijection(
     tolerance: float = 1e-7,
     seed: int = 0,
 ) -> None:
-    """Raise AssertionError unless a newly made `bijection` is what it claims, in float64, on two random inputs.
+    """Raise AssertionError unless a newly made `bijection` is what it claims, in float64, on two inputs.
 
     It is built for `shape`, initialised, and its weights are perturbed, since a layer at its initial identity
     passes anything. Then: the log-determinant must equal that of the full autodiff Jacobian, images must not
@@ -53,7 +53,7 @@ def check_bijection(
     if size > MAX_ELEMENTS:
         raise ValueError(f"{size} elements are too many for a full Jacobian: use at most {MAX_ELEMENTS}")
 
-    def close(found: object, expected: object, problem: str) -> None:
+    def close(found: Value, expected: Value, problem: str) -> None:
         assert np.shape(found) == np.shape(expected), f"{problem}: shape {np.shape(found)}"
         np.testing.assert_allclose(found, expected, tolerance, tolerance, equal_nan=False, err_msg=problem)
 

@@ -46,7 +46,7 @@ def test_the_example_flow(tmp_path):
     flows.testing.check_bijection(my_flow.SinhArcsinh(), (2, 2, 3))
     data, run, name = write_dataset(tmp_path / "data"), tmp_path / "run", "examples.my_flow:construct"
     assert main(["train", "--model", name, "--data", str(data), "--logdir", str(run), "--steps", "150"]) == 0
-    with pytest.raises(flows.FlowsError, match="never imports"):
+    with pytest.raises(flows.FlowsError, match="not a preset"):
         flows.load(run)
     model, images = flows.load(run, flow_constructor=my_flow.construct), smooth_images(8, seed=5)
     assert model.bits_per_dim(images, 4).mean() < 6.5

@@ -19,7 +19,9 @@ class TransformerAffine(Bijection):
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         height, width, channels = shape
         self.tokens = height * width, channels
-        self.network = self.child("net", CausalTransformer(*self.tokens, 2 * channels, *self.sizes))
+        self.network = self.child(
+            "net", CausalTransformer(height * width, channels, 2 * channels, *self.sizes)
+        )
         return shape
 
     @reusable

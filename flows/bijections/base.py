@@ -1,7 +1,7 @@
 """The contract of a bijection, and the ways to compose them."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from flows.backend import tf
 from flows.nn import scope
@@ -13,7 +13,7 @@ Value = Any
 Shapes = Any
 """The shape of a value without its batch axis: a tuple, or a list of shapes."""
 Result = tuple[Value, tf.Tensor]
-Context = tf.Tensor | None
+Context: TypeAlias = tf.Tensor | None
 
 
 class Bijection(Module):

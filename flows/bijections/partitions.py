@@ -54,7 +54,8 @@ class Reverse(Rearrangement):
     def apply(self, x: Value) -> Value:
         return tf.reverse(x, [1, 2])
 
-    undo = apply
+    def undo(self, y: Value) -> Value:
+        return self.apply(y)
 
 
 class Swap(Rearrangement):
@@ -66,7 +67,8 @@ class Swap(Rearrangement):
     def apply(self, x: Value) -> Value:
         return x[::-1]
 
-    undo = apply
+    def undo(self, y: Value) -> Value:
+        return self.apply(y)
 
 
 class Partition(Rearrangement):

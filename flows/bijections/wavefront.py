@@ -34,7 +34,7 @@ class _BinnedMixture:
         self.precisions = tf.exp(-tf.maximum(log_scales, MIN_LOG_SCALE))
 
     def masses(self, level: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The probability below `level`, at it, and above it; none by subtraction, so small ones are exact."""
+        """The probability below `level`, at it, and above it; no subtraction, so small ones stay exact."""
         first, last = level <= 0, level >= self.levels - 1
         low = tf.where(first, tf.cast(-FAR, level.dtype), (level - 0.5 - self.means) * self.precisions)
         high = tf.where(last, tf.cast(FAR, level.dtype), (level + 0.5 - self.means) * self.precisions)
@@ -96,7 +96,8 @@ class PixelAutoregressive(Bijection):
         summary = self.network.summarize(WholeImages(x), pixels, extra)
         channels = tf.unstack(pixels)
         mixtures = [self.network.mixture(summary, channels[:c]) for c in range(len(channels))]
-        mixture = _BinnedMixture(*(tf.stack(part, 1) for part in zip(*mixtures, strict=True)), self.levels)
+        logits, means, log_scales = (tf.stack(part, 1) for part in zip(*mixtures, strict=True))
+        mixture = _BinnedMixture(logits, means, log_scales, self.levels)
         y, log_slope = mixture.apply(pixels, values - pixels)
         logdet = total(tf.reshape(tf.reduce_sum(log_slope, 0), [-1, *x.shape[1:3]]))
         return tf.reshape(tf.transpose(y), [-1, *x.shape[1:]]), logdet

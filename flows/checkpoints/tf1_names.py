@@ -14,7 +14,8 @@ def variable_names(model: ModelGraphs) -> tuple[dict[str, str], list[str]]:
     cifar = model.spec.name.endswith("cifar10")
     ends = {} if cifar else {"proj_in": "c1", "proj_out": "c2"}
     counts: collections.Counter[str] = collections.Counter()
-    names, unused = {}, []
+    names: dict[str, str] = {}
+    unused: list[str] = []
 
     def numbered(kind: str) -> str:  # per kind, in the order in which data meets them
         counts[kind] += 1

@@ -9,5 +9,5 @@ T = TypeVar("T")
 
 
 def parse(options: type[T], command: str, argv: Sequence[str]) -> T:
-    """Fill the dataclass `options` from `argv`. Fields of nested dataclasses become flags without a prefix."""
+    """Fill the dataclass `options` from `argv`. Nested dataclasses give flags without a prefix."""
     return tyro.cli(options, prog=f"flows {command}", args=list(argv), config=(tyro.conf.OmitArgPrefixes,))

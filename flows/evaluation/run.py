@@ -26,6 +26,7 @@ from flows.evaluation.scoring import ROUND_SECONDS, score
 from flows.evaluation.sums import milestones
 from flows.files import PathLike
 from flows.models.model import Model
+from flows.models.presets import is_exact
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -157,6 +158,8 @@ class Evaluator:
             self.progress.forget()
             starts = self.progress.prepare(self._checksums, iw_samples)
         log.info("evaluating %d images with K = %d", count, iw_samples)
+        if iw_samples > 1 and is_exact(self._model.spec):
+            log.info("note: this model's bound is exact, so --iw-samples 1 gives the same figure sooner")
         if reused := int(starts["draws"].sum(dtype=np.int64)):
             log.info("%s", f"reusing {reused:,} of {count * iw_samples:,} draws from {self.progress.path}")
         return starts

@@ -86,7 +86,7 @@ class Model(ModelGraphs):
         return pixels.astype(np.uint8, copy=False)
 
     def log_weight(self, levels: Any, noise: Sequence[Any] | None = None, seed: int = 0) -> np.ndarray:
-        """log w [N] in nats: for `noise` (standard normal, an array per lift), or the first draw of `seed`."""
+        """log w [N] in nats: for `noise` (standard normal, an array per lift), or draw 0 of `seed`."""
         levels = self._checked(levels, self.levels)
         if noise is None or not len(levels):
             return self.draw_terms(levels, np.arange(len(levels)), range(1), seed).log_weight[:, 0]
@@ -97,7 +97,7 @@ class Model(ModelGraphs):
         return self._score(levels, np.arange(len(levels)), lambda rows: [a[rows] for a in arrays]).sum(0)
 
     def draw_terms(self, levels: Any, indices: Any, draws: range, seed: int) -> Terms:
-        """The terms of log w, float64 [N, len(draws)]. Noise is keyed by seed, image index and draw number."""
+        """The terms of log w, float64 [N, len(draws)]. Noise is keyed by seed, index and draw number."""
         levels = self._checked(levels, self.levels)
         terms = np.empty((3, len(levels), len(draws)))
         for start in range(0, len(levels) if draws else 0, IMAGES_AT_ONCE):
@@ -115,7 +115,7 @@ class Model(ModelGraphs):
         return self._score(levels, owners, noise).reshape(3, len(levels), len(draws))
 
     def _score(self, levels: np.ndarray, owners: np.ndarray, noise: Any) -> np.ndarray:
-        """Terms [3, len(owners)]: row r scores image owners[r] with `noise(r)`. Contexts are computed once."""
+        """Terms [3, len(owners)]: row r scores image owners[r] with `noise(r)`. Each context runs once."""
         weights, size = self.weights, self.micro_batch
         contexts = np.empty((len(levels), 0), np.float32)
         if not isinstance(self.parts.dequant_flow, UniformLift):

@@ -27,12 +27,23 @@ class Preset:
 
 
 def _settings(filters: int, blocks: int, components: int, **others: Any) -> ModelSettings:
-    common = {"bits": 8, "dropout_p": 0.0, "dequantizer": "uniform", "extra_dims": 0, "posterior": "flow"}
+    common: dict[str, Any] = {
+        "bits": 8,
+        "dropout_p": 0.0,
+        "dequantizer": "uniform",
+        "extra_dims": 0,
+        "posterior": "flow",
+    }
     return ModelSettings(filters=filters, blocks=blocks, components=components, **(common | others))
 
 
 def _flowpp(summary: str, side: int | None, *sizes: int, **others: Any) -> Preset:
-    common = {"dequantizer": "variational", "coupling": "mixture", "split": "stripes", "attention": True}
+    common: dict[str, Any] = {
+        "dequantizer": "variational",
+        "coupling": "mixture",
+        "split": "stripes",
+        "attention": True,
+    }
     settings = _settings(*sizes, **(common | others))
     return Preset(summary, "flowpp:construct", settings, (side, side, 3) if side else None)
 
@@ -85,6 +96,11 @@ def resolve_spec(name: str, shape: tuple[int, ...], settings: ModelSettings | No
     if not 0 < height * width * channels <= MAX_DIMS:
         raise FlowsError(f"images of shape {shape} are past the limit of {MAX_DIMS:,} values each")
     return ModelSpec(name=name, shape=(height, width, channels), **(defaults | given))
+
+
+def is_exact(spec: ModelSpec) -> bool:
+    """Whether log w is the log-probability itself, whatever the noise."""
+    return spec.name == "swift" and spec.dequantizer == "uniform" and not spec.extra_dims
 
 
 def find_constructor(name: str) -> Constructor:

@@ -22,7 +22,7 @@ def check_positions(count: int) -> None:
 
 
 def attend(qkv: tf.Tensor, heads: int, causal: bool = False) -> tf.Tensor:
-    """softmax(q kᵀ / √d) v: from [N, T, 3 · heads · d], ordered [q/k/v, head, channel], to [N, T, heads · d]."""
+    """softmax(q kᵀ / √d) v: [N, T, 3 · heads · d], read as [q/k/v, head, d], to [N, T, heads · d]."""
     if scope.initializing():  # a whole init batch of T × T scores would not fit in memory
         program = _program(heads, causal)
         return tf.concat(parallel_map(program, tf.split(qkv, qkv.shape[0])), 0)

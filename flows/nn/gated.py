@@ -73,7 +73,7 @@ class GatedAttention(Module):
 
 
 class Block(Module):
-    """Gated convolution, layer norm, gated attention, layer norm; the style may leave out all but the first."""
+    """Gated convolution, layer norm, gated attention, layer norm; all but the first are optional."""
 
     def __init__(self, style: GatedStyle, context: Shape | None) -> None:
         super().__init__()

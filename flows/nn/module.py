@@ -94,7 +94,7 @@ class Module:
 
     def signature(self) -> Hashable:
         """Equal for two modules only if they compute the same function of their weights."""
-        return type(self), _describe(vars(self))
+        return _describe([type(self), vars(self)])
 
 
 def _describe(value: Any) -> Hashable:

@@ -7,7 +7,7 @@ explicitly. The values are those of `tf.matmul` and `tf.nn.conv2d`.
 from collections.abc import Callable
 from typing import Any
 
-from flows.backend import tf
+from flows.backend import on_gpu, tf
 from flows.nn import scope
 
 Product = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -22,7 +22,10 @@ def narrowed(operation: Product) -> Product:
 
 
 def _compiling() -> bool:
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+    """Whether this code is being traced for XLA on a CPU."""
+    return (
+        not (on_gpu() or tf.executing_eagerly()) and tf.__internal__.get_enclosing_xla_context() is not None
+    )
 
 
 def _barrier(x: tf.Tensor) -> tf.Tensor:

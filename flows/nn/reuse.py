@@ -38,6 +38,7 @@ def reusable(method: F) -> F:
 
 def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) -> Any:
     now, keys = scope.current(), salted_keys(module)
+    dtype = now.network_dtype  # the gradient is traced later, outside this scope
     slots = tf.nest.flatten(inputs)
     tensors = [slot for slot in slots if slot is not None]
     holes = tf.nest.map_structure(lambda slot: slot is None, inputs)
@@ -45,12 +46,12 @@ def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) ->
     def pure(keys: tf.Tensor | None, tensors: list[tf.Tensor]) -> Any:
         given = iter(tensors)
         weights, args, named = tf.nest.map_structure(lambda hole: None if hole else next(given), holes)
-        with bind(module, weights), scope.using(dropout_keys=keys):
+        with bind(module, weights), scope.using(dropout_keys=keys, network_dtype=dtype):
             return method(module, *args, **named)
 
     if now.programs is None:
         return pure(keys, tensors)
-    identity = method, module.signature(), repr(holes), now.network_dtype
+    identity = method, module.signature(), repr(holes), dtype
     if identity not in now.programs:
         now.programs[identity] = compiled(pure), compiled(_gradient_of(pure))
     forward, backward = now.programs[identity]

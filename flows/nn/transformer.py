@@ -1,4 +1,4 @@
-"""A causal pre-norm transformer that runs on a whole sequence, or a token at a time with a key-value cache."""
+"""A causal pre-norm transformer for whole sequences, or a token at a time with a key-value cache."""
 
 from collections.abc import Callable
 
@@ -64,7 +64,8 @@ class CausalTransformer(Module):
         self, x: tf.Tensor, t: tf.Tensor, cache: list[list[tf.Tensor]]
     ) -> tuple[tf.Tensor, list[list[tf.Tensor]]]:
         """Output t [N, outputs] from input t [N, inputs] and the cache of earlier ones; and the new cache."""
-        depth, updated = self.width // self.heads, []
+        depth = self.width // self.heads
+        updated: list[list[tf.Tensor]] = []
 
         def attention(qkv: tf.Tensor) -> tf.Tensor:
             q, *new = tf.split(qkv, 3, -1)
