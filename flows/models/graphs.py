@@ -50,7 +50,8 @@ class ModelGraphs:
                 f"{self.layout.size:,} parameters are past the limit of {MAX_PARAMETERS:,}: "
                 "lower --filters or --blocks"
             )
-        self.one_program = spec.name in PRESETS and PRESETS[spec.name].one_program
+        self.xla = PRESETS[spec.name].xla if spec.name in PRESETS else "blocks"
+        self.one_program = self.xla == "whole"
         tile = GPU_TILE if backend.on_gpu() else CPU_TILE * (2 if self.one_program else 1)
         self.micro_batch = max(1, min(256, tile // (self.shape[0] * self.shape[1] * (spec.filters or 32))))
         self._programs: dict[Any, Any] = {}
@@ -59,7 +60,7 @@ class ModelGraphs:
     def bound_to(self, weights: tf.Tensor) -> Iterator[None]:
         """Inside this block the parts run on `weights`. In a graph, their units are compiled."""
         narrow = self.precision in ("bfloat16", "float16") and weights.dtype == tf.float32
-        inline = self.one_program or tf.executing_eagerly()
+        inline = self.xla != "blocks" or tf.executing_eagerly()
         with (
             bind(self.parts, weights),
             scope.using(

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from flows.errors import FlowsError, unknown
 from flows.models.spec import ModelSettings, ModelSpec, flag
@@ -22,8 +22,8 @@ class Preset:
     """The defaults. A setting that is None here means nothing to this model, and is refused."""
     shape: tuple[int, int, int] | None = None
     """The images that it was published for."""
-    one_program: bool = False
-    """Whether it is small enough to compile whole, rather than block by block."""
+    xla: Literal["blocks", "whole", "none"] = "blocks"
+    """What XLA compiles: each distinct block, the whole of a small model, or nothing, for a quick start."""
 
 
 def _settings(filters: int, blocks: int, components: int, **others: Any) -> ModelSettings:
@@ -45,7 +45,9 @@ def _flowpp(summary: str, side: int | None, *sizes: int, **others: Any) -> Prese
         "attention": True,
     }
     settings = _settings(*sizes, **(common | others))
-    return Preset(summary, "flowpp:construct", settings, (side, side, 3) if side else None)
+    if side is None:
+        return Preset(summary, "flowpp:construct", settings, xla="none")
+    return Preset(summary, "flowpp:construct", settings, (side, side, 3))
 
 
 def _multiscale(summary: str, name: str, *sizes: int, **others: Any) -> Preset:
@@ -62,7 +64,7 @@ PRESETS = {
         "an autoregressive flow for the best bits/dim per CPU-minute",
         "swift:construct",
         _settings(64, 4, 4),
-        one_program=True,
+        xla="whole",
     ),
     "flowpp-tiny": _flowpp("a small Flow++ for any even-sized images", None, 16, 1, 4),
     "vflow-tiny": _flowpp("a small VFlow for any even-sized images", None, 16, 1, 4, extra_dims=3),

@@ -33,6 +33,7 @@ def distance(a, b):
 @pytest.fixture(scope="module")
 def model():
     model = Model(SPEC)
+    model.xla = "blocks"  # as in the published presets
     model.initialize(smooth_images(32, SPEC.shape))
     return model
 
@@ -48,6 +49,7 @@ def test_the_gradient_is_the_plain_one_dropout_included(model, micro_batch, reco
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_narrow_networks_stay_close_to_float32(model, precision):
     narrow = Model(SPEC, precision=precision)
+    narrow.xla = "blocks"
     gradient, terms = Gradients(narrow)(model.weights, IMAGES, 0, 3, POSITIONS, loss_scale=8.0)
     expected, log_weight = plain_gradient(model)
     assert gradient.dtype == tf.float32 and 1e-5 < distance(gradient / 8, expected) < 0.05

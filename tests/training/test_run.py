@@ -22,7 +22,6 @@ def test_a_preset_learns_and_resumes_bit_for_bit(data, tmp_path, capsys):
     def command(name, steps, *more):
         flags = f"--model vflow-tiny --data {data} --logdir {tmp_path / name} --steps {steps} --total-bs 6"
         flags += " --filters 4 --dropout-p 0.2 --flip --steps-per-log 10 --steps-per-val 10"
-        flags += " --attention False --coupling affine"  # quicker to compile
         assert main(["train", *flags.split(), *more]) == 0
 
     quiet = ["--sample-count", "0", "--iw-samples", "0", "--valid-limit", "0"]
