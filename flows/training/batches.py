@@ -1,5 +1,6 @@
 """Which images a run reads, and in what order."""
 
+import dataclasses
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy as np
 
 from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError
+from flows.models.presets import PRESETS
 from flows.training.config import TrainConfig
 
 _ORDER, _INIT = range(2)  # keys that keep the random streams apart
@@ -30,6 +32,11 @@ def open_datasets(config: TrainConfig, shape: tuple[int, int, int] | None) -> Da
     """`shape` is the model's, if it has one already."""
     inputs, options = config.inputs, config.arrays
     assert inputs.data is not None
+    preset = PRESETS.get(config.model or "")
+    if preset and preset.shape and not (shape or options.wanted_size) and inputs.data.is_dir():
+        own_size = dataclasses.replace(options, size="x".join(map(str, preset.shape[:2])))
+        if any(inputs.data.glob(f"train_{own_size.size}.np[yz]")):  # settles a folder of several sizes
+            options = own_size
     whole = train = open_images(inputs.data, "train", options, shape)
     valid = None
     if inputs.valid_data or has_split(inputs.data, "valid", options):

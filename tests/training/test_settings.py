@@ -8,10 +8,12 @@ import pytest
 from flows.cli.main import main
 from flows.errors import FlowsError
 from flows.models.presets import PRESETS
-from flows.training.config import TrainConfig
+from flows.training.batches import open_datasets
+from flows.training.config import Inputs, TrainConfig
 from flows.training.recipes import RECIPES
 from flows.training.run import gather_settings, train
 from flows.training.settings import checked, configure, flatten
+from tests.helpers import write_dataset
 
 
 def test_every_setting_has_a_name_of_its_own():
@@ -103,3 +105,11 @@ def test_help_does_not_import_tensorflow():
     code += "; flows.cli.train.main(['--help'])"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert shown.startswith("False") and "--restore-checkpoint" in shown
+
+
+def test_a_published_preset_picks_its_own_size_in_a_folder_of_several(tmp_path):
+    for side in (32, 64):
+        write_dataset(tmp_path, (side, side, 3), train=2, valid=1)
+    for side in (32, 64):
+        config = TrainConfig(model=f"flowpp-imagenet{side}", inputs=Inputs(data=tmp_path))
+        assert open_datasets(config, None).valid.shape == (side, side, 3)
