@@ -1,12 +1,13 @@
 """Running a graph of fixed batch size over any number of rows, micro-batches side by side."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flows.backend import parallel_map, tf
+from flows.backend import on_gpu, parallel_map, tf
 
 
 class Graph:
@@ -20,10 +21,22 @@ class Graph:
     def __call__(self, *args: Any) -> Any:
         tensors = [tf.convert_to_tensor(arg) for arg in args]
         key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
-        with self._lock:
-            if key not in self._traced:
-                self._traced[key] = self._function.get_concrete_function(*tensors)
-        return self._traced[key](*tensors)
+        with _in_fixed_order():
+            with self._lock:
+                if key not in self._traced:
+                    self._traced[key] = self._function.get_concrete_function(*tensors)
+            return self._traced[key](*tensors)
+
+
+def _in_fixed_order() -> contextlib.AbstractContextManager[None]:
+    """On a CPU, run a graph's operations one by one on the calling thread.
+
+    A sum starts from whichever input's buffer is free, so with the default executor its rounding would
+    depend on timing, and a resumed run would not repeat bit for bit.
+    """
+    if on_gpu():
+        return contextlib.nullcontext()
+    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
 
 
 def micro_batches(count: int, size: int) -> list[np.ndarray]:

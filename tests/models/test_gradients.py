@@ -58,3 +58,13 @@ def test_narrow_networks_stay_close_to_float32(model, precision):
     traces = [str(trace.graph.as_graph_def()) for p in programs for trace in p._list_all_concrete_functions()]
     narrowing = [{"bfloat16": "DT_BFLOAT16", "float16": "DT_HALF"}[precision] in trace for trace in traces]
     assert narrowing.count(True) == sum("MatMul" in trace for trace in traces) > 0  # the backward ones too
+
+
+def test_a_gradient_repeats_bit_for_bit():
+    """Many times over, since a rounding that depends on thread timing shows only now and then."""
+    model = Model(resolve_spec("vflow-tiny", (8, 8, 3), ModelSettings(filters=4)))
+    images, gradients = smooth_images(6), Gradients(model)
+    model.initialize(images)
+    assert (
+        len({gradients(model.weights, images, 0, 0, range(6))[0].numpy().tobytes() for _ in range(40)}) == 1
+    )
