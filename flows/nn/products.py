@@ -21,7 +21,7 @@ def narrowed(operation: Product) -> Product:
     return lambda a, b: tf.cast(operation(tf.cast(a, dtype), tf.cast(b, dtype)), a.dtype)
 
 
-def _compiling() -> bool:
+def compiling() -> bool:
     """Whether this code is being traced for XLA on a CPU."""
     return (
         not (on_gpu() or tf.executing_eagerly()) and tf.__internal__.get_enclosing_xla_context() is not None
@@ -37,7 +37,7 @@ def _barrier(x: tf.Tensor) -> tf.Tensor:
 def transposed(x: tf.Tensor) -> tf.Tensor:
     """The last two axes swapped, as a step of its own that XLA does not fold into its neighbours."""
     order = [*range(x.shape.rank - 2), x.shape.rank - 1, x.shape.rank - 2]
-    if not _compiling():
+    if not compiling():
         return tf.transpose(x, order)
 
     def apart(x: tf.Tensor) -> tf.Tensor:
@@ -49,7 +49,7 @@ def transposed(x: tf.Tensor) -> tf.Tensor:
 def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """a b, for two matrices."""
     multiply = narrowed(tf.matmul)
-    if not _compiling():
+    if not compiling():
         return multiply(a, b)
 
     @tf.custom_gradient
@@ -59,11 +59,23 @@ def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return function(a, b)
 
 
+def _in_halves(convolution: Product, image: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """One image as a batch of two overlapping halves.
+
+    Without AVX-512, oneDNN gives a batch of one to its reference code, which is up to 600 times slower.
+    """
+    height = image.shape[1]
+    lower = height // 2
+    rows = min(height, height - lower + kernel.shape[0] // 2)
+    both = convolution(tf.concat([image[:, :rows], image[:, height - rows :]], 0), kernel)
+    return tf.concat([both[:1, : height - lower], both[1:, rows - lower :]], 1)
+
+
 def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """A zero-padded convolution of [N, H, W, in] with [k, k, in, out], k odd."""
     plain = narrowed(lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"))
-    if not _compiling():
-        return plain(x, kernel)
+    if not compiling():
+        return _in_halves(plain, x, kernel) if x.shape[0] == 1 and not on_gpu() else plain(x, kernel)
     multiply = narrowed(tf.matmul)
     (_, height, width, _), (size, _, inputs, outputs) = x.shape, kernel.shape
 
