@@ -7,9 +7,10 @@ from typing import Any
 from flows.backend import parallel_map, tf
 from flows.errors import FlowsError
 from flows.nn import scope
-from flows.nn.products import narrowed, transposed
+from flows.nn.products import compiling, narrowed, transposed
 from flows.nn.reuse import compiled
 
+CACHED_SCORES = 2**17  # from this many scores per head, a CPU takes the heads one by one to stay in cache
 MAX_POSITIONS = 8192  # the scores of one image and four heads then take 1 GB
 
 
@@ -46,25 +47,40 @@ def _weighted_sums(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, causal: bool) -> tf
     """[v; 1] exp(kᵀ q - max), for [B, d, T] each: the numerators of the softmax, then its denominator.
 
     The shift cancels between them, so it needs no gradient. Scores are [key, query], so that reductions run
-    across rows, which vectorises. The gradient is written out so that only the small matrices are ever
-    transposed, never those of T × T.
+    across rows, which vectorises. The gradient is written out so that it holds no T × T matrix from the
+    forward pass and transposes none, as in FlashAttention (Dao et al. 2022).
     """
-    multiply = narrowed(tf.matmul)
+    multiply, keep = narrowed(tf.matmul), scope.current().keep
+    looped = compiling() and q.shape[-1] ** 2 >= CACHED_SCORES
+
+    def weights_of(k_rows: tf.Tensor, q: tf.Tensor) -> tf.Tensor:
+        scores = multiply(k_rows, q)
+        if causal:
+            order = tf.range(scores.shape[1])
+            scores = tf.where(order[:, None] <= order, scores, scores.dtype.min)
+        return tf.exp(scores - tf.reduce_max(scores, 1, keepdims=True))
+
+    def backward(*operands: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        q, k, upstream, q_rows, k_rows, v_rows, upstream_rows = operands
+        weights = weights_of(k_rows, q)
+        d_scores = weights * multiply(v_rows, upstream)
+        return multiply(k, d_scores), multiply(d_scores, q_rows), multiply(weights, upstream_rows)
+
+    def head_by_head(operands: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+        def one(head: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            return tuple(result[0] for result in backward(*(operand[None] for operand in head)))
+
+        return tf.map_fn(one, operands, fn_output_signature=(q.dtype,) * 3)
 
     @tf.custom_gradient
     def function(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
         v = tf.pad(v, [[0, 0], [0, 1], [0, 0]], constant_values=1)
-        scores = multiply(transposed(k), q)
-        if causal:
-            order = tf.range(scores.shape[1])
-            scores = tf.where(order[:, None] <= order, scores, scores.dtype.min)
-        weights = tf.exp(scores - tf.reduce_max(scores, 1, keepdims=True))
 
         def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            d_scores = weights * multiply(transposed(v), upstream)
-            d_k, d_v = multiply(d_scores, transposed(q)), multiply(weights, transposed(upstream[:, :-1]))
-            return multiply(k, d_scores), transposed(d_k), transposed(d_v)
+            operands = q, k, upstream, *map(transposed, [q, k, v, upstream[:, :-1]])
+            d_q, d_k, d_v = head_by_head(operands) if looped else backward(*operands)
+            return d_q, transposed(d_k), transposed(d_v)
 
-        return multiply(v, weights), gradient
+        return keep(lambda: multiply(v, weights_of(transposed(k), q))), gradient
 
     return function(q, k, v)

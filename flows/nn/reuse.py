@@ -3,7 +3,7 @@
 The largest published model has 400 blocks in a handful of shapes. A module with a `@reusable` method is
 a *unit*: the method becomes an XLA program that takes the weights as an argument, and units with equal
 signatures share it. Its gradient is a second program that recomputes the activations, so training keeps
-only each unit's inputs.
+only each unit's inputs, and the few results that it marks with `Scope.keep`.
 """
 
 import functools
@@ -43,34 +43,52 @@ def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) ->
     tensors = [slot for slot in slots if slot is not None]
     holes = tf.nest.map_structure(lambda slot: slot is None, inputs)
 
-    def pure(keys: tf.Tensor | None, tensors: list[tf.Tensor]) -> Any:
+    def pure(keys: tf.Tensor | None, tensors: list[tf.Tensor], **changes: Any) -> Any:
         given = iter(tensors)
         weights, args, named = tf.nest.map_structure(lambda hole: None if hole else next(given), holes)
-        with bind(module, weights), scope.using(dropout_keys=keys, network_dtype=dtype):
+        with bind(module, weights), scope.using(dropout_keys=keys, network_dtype=dtype, **changes):
             return method(module, *args, **named)
 
     if now.programs is None:
         return pure(keys, tensors)
     identity = method, module.signature(), repr(holes), dtype
     if identity not in now.programs:
-        now.programs[identity] = compiled(pure), compiled(_gradient_of(pure))
+        now.programs[identity] = compiled(_keeping(pure)), compiled(_gradient_of(pure))
     forward, backward = now.programs[identity]
     if not now.recompute:
-        return forward(keys, tensors)
+        return forward(keys, tensors)[0]
 
     @tf.custom_gradient
     def recomputing(*tensors: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-        result = tf.nest.map_structure(tf.stop_gradient, forward(keys, list(map(tf.stop_gradient, tensors))))
-        return result, lambda *upstream: backward(keys, list(tensors), tf.nest.flatten(upstream))
+        outputs = forward(keys, list(map(tf.stop_gradient, tensors)))
+        result, kept = tf.nest.map_structure(tf.stop_gradient, outputs)
+        return result, lambda *upstream: backward(keys, list(tensors), kept, tf.nest.flatten(upstream))
 
     return recomputing(*tensors)
 
 
+def _keeping(pure: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(keys: tf.Tensor | None, tensors: list[tf.Tensor]) -> tuple[Any, list[tf.Tensor]]:
+        kept: list[tf.Tensor] = []
+
+        def keep(compute: Callable[[], tf.Tensor]) -> tf.Tensor:
+            value = compute()
+            kept.append(tf.stop_gradient(value))
+            return value
+
+        return pure(keys, tensors, keep=keep), kept
+
+    return forward
+
+
 def _gradient_of(pure: Callable[..., Any]) -> Callable[..., Any]:
-    def gradient(keys: tf.Tensor | None, tensors: list[tf.Tensor], upstream: list[tf.Tensor]) -> Any:
+    def gradient(
+        keys: tf.Tensor | None, tensors: list[tf.Tensor], kept: list[tf.Tensor], upstream: list[tf.Tensor]
+    ) -> Any:
+        replay = iter(kept)
         with tf.GradientTape() as tape:
             tape.watch(tensors)
-            outputs = tf.nest.flatten(pure(keys, tensors))
+            outputs = tf.nest.flatten(pure(keys, tensors, keep=lambda _: next(replay)))
         return tape.gradient(outputs, tensors, upstream, unconnected_gradients="zero")
 
     return gradient

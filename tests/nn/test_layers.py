@@ -1,16 +1,19 @@
 import numpy as np
 import pytest
+from scipy.signal import correlate
 from scipy.special import softmax
 
 from flows import Chain, FlowsError, GatedStyle, Linear, Norm
 from flows.backend import tf
 from flows.nn import scope
-from flows.nn.attention import attend
+from flows.nn.attention import CACHED_SCORES, attend
 from flows.nn.dropout import Dropout
 from flows.nn.gated import Block
 from flows.nn.layers import LayerNorm, celu
 from flows.nn.layout import Layout, bind, randomize
 from flows.nn.module import Module
+from flows.nn.products import convolve
+from flows.nn.reuse import reusable
 
 
 def normal(*shape):
@@ -69,6 +72,42 @@ def test_attention_matches_the_plain_formula(causal, initializing):
     expected = (softmax(scores, -1) @ v).transpose(0, 2, 1, 3).reshape(2, 5, 8)
     with scope.using(initializing=initializing):
         np.testing.assert_allclose(attend(tf.constant(qkv.reshape(2, 5, 24)), 4, causal), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize(("positions", "causal"), [(5, True), (int(CACHED_SCORES**0.5) + 1, False)])
+def test_the_gradient_of_attention_in_a_unit_is_the_plain_one(positions, causal):
+    def plain(qkv):
+        q, k, v = tf.unstack(tf.transpose(tf.reshape(qkv, [2, positions, 3, 2, 3]), [2, 0, 3, 1, 4]))
+        scores = tf.matmul(q, k, transpose_b=True) / 3**0.5
+        scores = tf.where(np.tri(positions, dtype=bool) | (not causal), scores, -np.inf)
+        return tf.reshape(tf.transpose(tf.nn.softmax(scores) @ v, [0, 2, 1, 3]), [2, positions, 6])
+
+    def twice(attention, x):  # two kept results, which must come back in order
+        return tf.sin(attention(x + tf.tile(attention(x), [1, 1, 3])))
+
+    class Unit(Module):
+        @reusable
+        def __call__(self, x):
+            return twice(lambda qkv: attend(qkv, 2, causal), x)
+
+    @tf.function(autograph=False)
+    def gradients(x):
+        holder, programs = Module(), {}
+        unit = holder.child("unit", Unit())
+        with bind(holder, tf.zeros([0])), scope.using(programs=programs, recompute=True):
+            ours = unit(x)
+        assert programs
+        return tf.gradients(ours, x), tf.gradients(twice(plain, x), x)
+
+    np.testing.assert_allclose(*gradients(normal(2, positions, 18)), atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [3, 5])
+@pytest.mark.parametrize("height", [1, 2, 3, 7, 8])
+def test_the_convolution_of_a_single_image_is_scipys(height, size):
+    image, kernel = normal(height, 4), normal(size, size)
+    ours = convolve(tf.constant(image[None, ..., None]), tf.constant(kernel[..., None, None]))
+    np.testing.assert_allclose(ours[0, ..., 0], correlate(image, kernel, "same"), atol=1e-12)
 
 
 def test_dropout_keeps_the_mean_and_masks_are_independent():
