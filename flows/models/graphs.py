@@ -17,7 +17,9 @@ from flows.nn.layout import Layout, bind
 
 PRECISIONS = ("float32", "float64", "bfloat16", "float16")
 MAX_PARAMETERS = 2**31 - 1  # the flat vector is split with 32-bit sizes
-CPU_TILE = 2**16  # pixels × filters in a micro-batch whose activations stay near a core's cache
+# Pixels × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's cache, and enough
+# to spread the cost of calling each program.
+CPU_TILES = {"none": 2**16, "whole": 2**17, "blocks": 2**18}
 GPU_TILE = 2**23
 
 
@@ -52,7 +54,7 @@ class ModelGraphs:
             )
         self.xla = PRESETS[spec.name].xla if spec.name in PRESETS else "blocks"
         self.one_program = self.xla == "whole"
-        tile = GPU_TILE if backend.on_gpu() else CPU_TILE * (2 if self.one_program else 1)
+        tile = GPU_TILE if backend.on_gpu() else CPU_TILES[self.xla]
         self.micro_batch = max(1, min(256, tile // (self.shape[0] * self.shape[1] * (spec.filters or 32))))
         self._programs: dict[Any, Any] = {}
 

@@ -67,8 +67,11 @@ def _in_halves(convolution: Product, image: tf.Tensor, kernel: tf.Tensor) -> tf.
     height = image.shape[1]
     lower = height // 2
     rows = min(height, height - lower + kernel.shape[0] // 2)
-    both = convolution(tf.concat([image[:, :rows], image[:, height - rows :]], 0), kernel)
-    return tf.concat([both[:1, : height - lower], both[1:, rows - lower :]], 1)
+    halves = [tf.slice(image, [0, first, 0, 0], [1, rows, -1, -1]) for first in (0, height - rows)]
+    both = convolution(tf.concat(halves, 0), kernel)
+    stacked = tf.reshape(both, [1, 2 * rows, *both.shape[2:]])
+    top, _, bottom = tf.split(stacked, [height - lower, 2 * rows - height, lower], 1)
+    return tf.concat([top, bottom], 1)
 
 
 def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
