@@ -26,10 +26,10 @@ SHORT_RUN = (
 FAMILIES = {  # sized for about ten minutes on one core
     "swift": "--model swift --steps-per-val 1000",
     "flow++": f"--model flowpp-tiny --lr 7e-3 --steps-per-val 250 {SHORT_RUN}",
-    "glow": "--model glow --filters 48 --steps-per-level 4 --optimizer adam --lr 3e-3 "
-    f"--steps-per-val 800 {SHORT_RUN}",
+    "glow": "--model glow --filters 64 --steps-per-level 8 --optimizer adam --lr 5e-3 "
+    f"--steps-per-val 400 {SHORT_RUN}",
     "realnvp": f"--model realnvp --filters 16 --blocks 1 --lr 5e-3 --steps-per-val 500 {SHORT_RUN}",
-    "tarflow": f"--model tarflow-tiny --lr 3e-3 --steps-per-val 250 {SHORT_RUN}",
+    "tarflow": f"--model tarflow-tiny --blocks 1 --lr 3e-3 --steps-per-val 300 {SHORT_RUN}",
 }
 CODECS = {
     "PNG": (".png", [cv2.IMWRITE_PNG_COMPRESSION, 9]),
