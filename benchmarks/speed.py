@@ -97,17 +97,17 @@ def main(flags: Flags) -> None:
             write_demo_data(data)
         table = Table(data)
         for ranks, label in [(1, ""), (2, ", 2 ranks")]:
-            run, sizes = Path(scratch, f"run{ranks}"), [(16, 1), (16, 16), (16, 160), (160, 16)]
+            run, sizes = Path(scratch, f"run{ranks}"), [(16, 1), (16, 12), (16, 120), (160, 12)]
             table.train(
-                f"training{label}", run, f"{BENCHMARK_MODEL} --ranks {ranks}", 32, 12, GFLOP["training"]
+                f"training{label}", run, f"{BENCHMARK_MODEL} --ranks {ranks}", 32, 8, GFLOP["training"]
             )
             table.evaluate(f"log w{label}", run, ranks, sizes if ranks == 1 else sizes[::2], GFLOP["log w"])
-            table.sample(f"sampling{label}", run, ranks, [16, 1600], GFLOP["sampling"])
+            table.sample(f"sampling{label}", run, ranks, [16, 1024], GFLOP["sampling"])
         if flags.full_size:
             run = Path(scratch, "full")
-            table.train("full size: training, batch 8", run, FULL_MODEL, 8, 4, None)
+            table.train("full size: training, batch 8", run, FULL_MODEL, 8, 3, None)
             table.evaluate("full size: log w", run, 1, [(4, 1), (4, 16)], None)
-            table.sample("full size: sampling", run, 1, [4, 48], None)
+            table.sample("full size: sampling", run, 1, [4, 32], None)
 
 
 if __name__ == "__main__":
