@@ -85,9 +85,9 @@ class Table:
         runs = {f"{name}, {n} images, K = {k}": (f"--limit {n} --iw-samples {k}", n * k) for n, k in sizes}
         self.marginal(["evaluate", run, "--data", self.data, "--ranks", ranks], runs, gflop)
 
-    def sample(self, name: str, run: Path, ranks: int, counts: list[int], gflop: float | None) -> None:
+    def sample(self, name: str, run: Path, counts: list[int], gflop: float | None) -> None:
         runs = {f"{name}, {count} images": (f"--count {count}", count) for count in counts}
-        self.marginal(["sample", run, "--out", run / "samples.npy", "--ranks", ranks], runs, gflop)
+        self.marginal(["sample", run, "--out", run / "samples.npy"], runs, gflop)
 
 
 def main(flags: Flags) -> None:
@@ -96,18 +96,17 @@ def main(flags: Flags) -> None:
         if flags.data is None:
             write_demo_data(data)
         table = Table(data)
-        for ranks, label in [(1, ""), (2, ", 2 ranks")]:
-            run, sizes = Path(scratch, f"run{ranks}"), [(16, 1), (16, 12), (16, 120), (160, 12)]
-            table.train(
-                f"training{label}", run, f"{BENCHMARK_MODEL} --ranks {ranks}", 32, 8, GFLOP["training"]
-            )
-            table.evaluate(f"log w{label}", run, ranks, sizes if ranks == 1 else sizes[::2], GFLOP["log w"])
-            table.sample(f"sampling{label}", run, ranks, [16, 1024], GFLOP["sampling"])
+        one, two = Path(scratch, "one"), Path(scratch, "two")
+        table.train("training", one, BENCHMARK_MODEL, 32, 8, GFLOP["training"])
+        table.train("training, 2 ranks", two, f"{BENCHMARK_MODEL} --ranks 2", 32, 8, GFLOP["training"])
+        table.evaluate("log w", one, 1, [(16, 1), (16, 12), (16, 120), (160, 12)], GFLOP["log w"])
+        table.evaluate("log w, 2 ranks", one, 2, [(16, 1), (16, 64)], GFLOP["log w"])
+        table.sample("sampling", one, [16, 1024], GFLOP["sampling"])
         if flags.full_size:
             run = Path(scratch, "full")
             table.train("full size: training, batch 8", run, FULL_MODEL, 8, 3, None)
             table.evaluate("full size: log w", run, 1, [(4, 1), (4, 16)], None)
-            table.sample("full size: sampling", run, 1, [4, 32], None)
+            table.sample("full size: sampling", run, [4, 32], None)
 
 
 if __name__ == "__main__":
