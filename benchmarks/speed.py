@@ -71,23 +71,35 @@ class Table:
         rate = batch * (steps - 1) / (seconds[-1] - seconds[0])
         self.row(name, rate, gflop, limit, used, f"{seconds[0]:.1f} s")
 
-    def marginal(self, command: list[object], runs: dict[str, tuple[str, int]], gflop: float | None) -> None:
+    def marginal(
+        self, command: list[object], runs: dict[str, tuple[list[object], int]], gflop: float | None
+    ) -> None:
         """`runs` maps a row's name to its flags and its amount of work; the first is the short one."""
         (_, (flags, least)), *others = runs.items()
-        short = run_flows(*command, *flags.split())
+        short = run_flows(*command, *flags)
         for name, (flags, work) in others:
-            used, limit = measured(*command, *flags.split())
-            self.row(name, (work - least) / (used.seconds - short.seconds), gflop, limit, used)
+            used, limit = measured(*command, *flags)
+            if used.seconds > short.seconds:
+                self.row(name, (work - least) / (used.seconds - short.seconds), gflop, limit, used)
+            else:
+                print(f"| {name} | lost in the noise of start-up | | | | |", flush=True)
 
     def evaluate(
         self, name: str, run: Path, ranks: int, sizes: list[tuple[int, int]], gflop: float | None
     ) -> None:
-        runs = {f"{name}, {n} images, K = {k}": (f"--limit {n} --iw-samples {k}", n * k) for n, k in sizes}
+        runs: dict[str, tuple[list[object], int]] = {}
+        for n, k in sizes:
+            # An evaluation reuses the draws that it finds beside its result, so each gets an empty folder.
+            result = Path(tempfile.mkdtemp(dir=run), "result.json")
+            runs[f"{name}, {n} images, K = {k}"] = ["--limit", n, "--iw-samples", k, "--json", result], n * k
         self.marginal(["evaluate", run, "--data", self.data, "--ranks", ranks], runs, gflop)
 
     def sample(self, name: str, run: Path, counts: list[int], gflop: float | None) -> None:
-        runs = {f"{name}, {count} images": (f"--count {count}", count) for count in counts}
-        self.marginal(["sample", run, "--out", run / "samples.npy"], runs, gflop)
+        self.marginal(
+            ["sample", run, "--out", run / "samples.npy"],
+            {f"{name}, {count} images": (["--count", count], count) for count in counts},
+            gflop,
+        )
 
 
 def main(flags: Flags) -> None:
