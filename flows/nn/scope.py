@@ -25,10 +25,10 @@ class Scope:
     """Where units keep their compiled programs. None: units run inline."""
     recompute: bool = False
     """Whether compiled units recompute their activations for the gradient."""
-    keep: Callable[[Callable[[], tf.Tensor]], tf.Tensor] = lambda compute: compute()
-    """Wraps a costly step that has its own gradient: a unit keeps its result, and recomputes the rest."""
     observer: Callable[[Any, Any], None] | None = None
     """Called with each layer and its output, for debugging."""
+    keep: Callable[[Callable[[], tf.Tensor]], tf.Tensor] = lambda compute: compute()
+    """Wraps a costly step that has its own gradient: a unit keeps its result, and recomputes the rest."""
 
 
 _DEFAULT = Scope()
