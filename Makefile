@@ -26,6 +26,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # DATA is a folder with train_32x32.npy and valid_32x32.npy. Without it, the demo's photographs are used.
 bench: install

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tyro
 
-from flows.data.published import make_splits
+from flows.ingest.published import make_splits
 
 
 def main(sources: list[Path], /, out: Path) -> None:

@@ -11,9 +11,9 @@ from flows.version import __version__
 
 _HOMES = {
     # Using models
-    "checkpoints.load": ["load"],
-    "checkpoints.tf1": ["import_tf1"],
-    "data.prepare": ["prepare"],
+    "runs.load": ["load"],
+    "runs.importers.tf1": ["import_tf1"],
+    "ingest.prepare": ["prepare"],
     "errors": ["FlowsError"],
     "evaluation.run": ["evaluate"],
     "training.run": ["train"],

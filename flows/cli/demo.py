@@ -1,14 +1,11 @@
 """`flows demo`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from flows.cli.parse import parse
-
 
 @dataclass(frozen=True)
-class Flags:
+class Demo:
     """Train a small flow on patches of bundled photographs, evaluate it, and draw samples."""
 
     out: Path = Path("runs/demo")
@@ -16,19 +13,20 @@ class Flags:
     steps: int = 1500
     """Length of the training."""
 
+    def execute(self) -> int:
+        import flows
+        from flows.data.photos import write_demo_data
+        from flows.distributed import EXIT_STOPPED
+        from flows.using.grids import write_grid
 
-def main(argv: Sequence[str]) -> int:
-    flags = parse(Flags, "demo", argv)
-    import flows
-    from flows.data.photos import write_demo_data
-    from flows.distributed import EXIT_STOPPED
-    from flows.evaluation.grids import write_grid
-
-    data, run, grid = flags.out / "data", flags.out / "run", flags.out / "samples.png"
-    write_demo_data(data)
-    if flows.train(data=data, logdir=run, steps=flags.steps, sample_count=0, iw_samples=0).state == "stopped":
-        return EXIT_STOPPED
-    print(flows.evaluate(run, data, iw_samples=16, json=flags.out / "evaluation.json").summary())
-    write_grid(grid, flows.load(run).sample(64))
-    print(f"samples: {grid}")
-    return 0
+        data, run, grid = self.out / "data", self.out / "run", self.out / "samples.png"
+        write_demo_data(data)
+        if (
+            flows.train(data=data, logdir=run, steps=self.steps, sample_count=0, iw_samples=0).state
+            == "stopped"
+        ):
+            return EXIT_STOPPED
+        print(flows.evaluate(run, data, iw_samples=16, json=self.out / "evaluation.json").summary())
+        write_grid(grid, flows.load(run).sample(64))
+        print(f"samples: {grid}")
+        return 0

@@ -2,28 +2,27 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
-from flows.checkpoints.store import find_checkpoint, list_checkpoints, read_checkpoint
-from flows.cli.parse import parse
 from flows.data.options import ArrayOptions, Split, show_shape
 from flows.data.provenance import version_of
 from flows.data.store import has_split, open_images
 from flows.errors import FlowsError, unknown
+from flows.files import read_json
 from flows.models.presets import PRESETS, resolve_spec
-from flows.training.result import read_json
+from flows.runs.checkpoints import find_checkpoint, read_checkpoint
+from flows.runs.layout import Run
 from flows.training.settings import GROUP_OF, configure, flatten, recipe
 
 Facts = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Flags:
+class Info:
     """Describe a preset, a checkpoint, a run folder or data. With no argument, list the presets."""
 
     what: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="PRESET|PATH")] = None
@@ -32,12 +31,10 @@ class Flags:
     """Print JSON."""
     arrays: ArrayOptions = field(default_factory=ArrayOptions)
 
-
-def main(argv: Sequence[str]) -> int:
-    flags = parse(Flags, "info", argv)
-    facts = _describe(flags.what, flags.arrays)
-    print(json.dumps(facts, indent=2) if flags.json else "\n".join(_lines(facts)))
-    return 0
+    def execute(self) -> int:
+        facts = _describe(self.what, self.arrays)
+        print(json.dumps(facts, indent=2) if self.json else "\n".join(_lines(facts)))
+        return 0
 
 
 def _describe(what: str | None, arrays: ArrayOptions) -> Facts:
@@ -48,7 +45,7 @@ def _describe(what: str | None, arrays: ArrayOptions) -> Facts:
     path = Path(what)
     if not path.exists() and what.replace("-", "").isalnum():
         raise unknown("preset or path", what, PRESETS)
-    is_run = path.is_dir() and ((path / "status.json").exists() or list_checkpoints(path))
+    is_run = path.is_dir() and ((path / "status.json").exists() or Run(path).checkpoints())
     if is_run or (not path.is_dir() and not _is_array_file(path)):
         return _run(path)
     splits: list[Split] = [split for split in ("train", "valid") if has_split(path, split, arrays)]
@@ -90,7 +87,7 @@ def _run(path: Path) -> Facts:
     if path.is_dir():
         status = read_json(path / "status.json") or {}
         facts = {"run": {key: value for key, value in status.items() if key != "summary"}}
-        facts["run"]["checkpoints"] = [str(file.relative_to(path)) for file in list_checkpoints(path)]
+        facts["run"]["checkpoints"] = [str(file.relative_to(path)) for file in Run(path).checkpoints()]
         if status and not facts["run"]["checkpoints"]:
             return facts
     file = find_checkpoint(path)

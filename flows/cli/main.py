@@ -1,35 +1,38 @@
-"""The `flows` command: picks a subcommand, and turns a user's mistake into one line."""
+"""The `flows` command: flags in, one call out, and a user's mistake as one line.
+
+A command is a frozen dataclass. Its fields are the flags, and `execute` does the work and returns an exit
+code. One with a `cluster` field runs on ranks.
+"""
 
 import contextlib
-import importlib
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from flows.distributed import failing_together
+from flows.distributed import failing_together, relaunch
 from flows.errors import FlowsError, unknown
 from flows.version import __version__
 
-# Each is the module of that name in this package, with a `main(argv) -> int`.
 COMMANDS = {
-    "demo": "train a small flow on bundled photographs, evaluate it and draw samples",
-    "prepare": "turn images, archives or benchmark files into a .npy file",
-    "train": "train a model, or continue a run",
-    "evaluate": "importance-weighted bits/dim of a checkpoint",
-    "sample": "draw images from a checkpoint",
-    "compare": "paired difference between two evaluations",
-    "report": "one HTML page about a run",
-    "encode": "images to latents",
-    "decode": "latents to images",
-    "interpolate": "a grid that walks from one image to another",
-    "ood": "how well a model tells two sets of images apart",
-    "export": "a SavedModel that runs without this package",
-    "import-tf1": "convert a checkpoint of the Flow++ or VFlow programs",
-    "info": "describe a preset, a checkpoint or a data file",
-    "doctor": "self-test of devices, MPI and the engine",
+    "demo": ("demo:Demo", "train a small flow on bundled photographs, evaluate it and draw samples"),
+    "prepare": ("prepare:Prepare", "turn images, archives or benchmark files into a .npy file"),
+    "train": ("train:Train", "train a model, or continue a run"),
+    "evaluate": ("evaluation:Evaluate", "importance-weighted bits/dim of a checkpoint"),
+    "sample": ("using:Sample", "draw images from a checkpoint"),
+    "compare": ("evaluation:Compare", "paired difference between two evaluations"),
+    "report": ("evaluation:Report", "one HTML page about a run"),
+    "encode": ("using:Encode", "images to latents"),
+    "decode": ("using:Decode", "latents to images"),
+    "interpolate": ("using:Interpolate", "a grid that walks from one image to another"),
+    "ood": ("evaluation:Ood", "how well a model tells two sets of images apart"),
+    "export": ("using:Export", "a SavedModel that runs without this package"),
+    "import-tf1": ("importing:Import", "convert a checkpoint of the Flow++ or VFlow programs"),
+    "info": ("info:Info", "describe a preset, a checkpoint or a data file"),
+    "doctor": ("doctor:Doctor", "self-test of devices, MPI and the engine"),
 }
-ON_RANKS = ("train", "evaluate", "sample", "doctor")
 
 
 class _Formatter(logging.Formatter):
@@ -39,8 +42,24 @@ class _Formatter(logging.Formatter):
 
 
 def _usage() -> str:
-    rows = "\n".join(f"  {name:<12} {summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<12} {summary}" for name, (_, summary) in COMMANDS.items())
     return f"usage: flows COMMAND [options]\n\n{rows}\n\n`flows COMMAND --help` lists a command's options."
+
+
+def _run(name: str, argv: list[str]) -> int:
+    import tyro
+
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    kind = pkgutil.resolve_name(f"flows.cli.{COMMANDS[name][0]}")
+    on_ranks = "cluster" in kind.__dataclass_fields__
+    with failing_together() if on_ranks else contextlib.nullcontext():
+        command: Any = tyro.cli(kind, prog=f"flows {name}", args=argv, config=(tyro.conf.OmitArgPrefixes,))
+        if hasattr(command, "as_typed"):  # it has to tell the flags that were typed from defaults
+            command = command.as_typed(argv)
+        if on_ranks and (code := relaunch(command.cluster, [name, *argv])) is not None:
+            return code
+        return command.execute()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,10 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        if name not in COMMANDS:
-            raise unknown("command", name, COMMANDS)
-        with failing_together() if name in ON_RANKS else contextlib.nullcontext():
-            return importlib.import_module(f"flows.cli.{name.replace('-', '_')}").main(rest)
+        return _run(name, rest)
     except FlowsError as error:
         log.error("%s", error)
         return 1

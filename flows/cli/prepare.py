@@ -4,18 +4,17 @@ import contextlib
 import dataclasses
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
 
-from flows.cli.parse import parse
 from flows.data.options import PrepareOptions
 
 
 @dataclass(frozen=True)
-class Command:
+class Prepare:
     """Turn images into the uint8 .npy file that train and evaluate read, with a record of their origin.
 
     Sources are recognised by content: image files and folders; tar, zip, gzip, bzip2 and xz; Chrabaszcz's
@@ -29,6 +28,15 @@ class Command:
     """The file to write. `flows train --data DIR` looks for DIR/train_HxW.npy and DIR/valid_HxW.npy."""
     options: PrepareOptions
 
+    def execute(self) -> int:
+        from flows.ingest.prepare import describe, prepare
+
+        with _termination_as_interrupt():
+            records = prepare(self.sources, self.out, **dataclasses.asdict(self.options))
+        for path, record in records.items():
+            print(describe(path, record))
+        return 0
+
 
 @contextlib.contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
@@ -41,14 +49,3 @@ def _termination_as_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def main(argv: Sequence[str]) -> int:
-    command = parse(Command, "prepare", argv)
-    from flows.data.prepare import describe, prepare
-
-    with _termination_as_interrupt():
-        records = prepare(command.sources, command.out, **dataclasses.asdict(command.options))
-    for path, record in records.items():
-        print(describe(path, record))
-    return 0

@@ -5,17 +5,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from flows.cli.parse import parse
-from flows.cli.ranks import relaunch
-from flows.distributed import EXIT_STOPPED
+from flows.distributed import EXIT_STOPPED, ClusterOptions
 from flows.training.config import TrainConfig
 from flows.training.run import cluster_options, gather_settings, train
 from flows.training.settings import GROUP_OF, canonical, value_of
 
 
 @dataclass(frozen=True)
-class Flags(TrainConfig):
+class Train(TrainConfig):
     """Train a model, or continue the run in --logdir.
 
     A preset replaces some of the defaults shown here with its own: `flows info PRESET` lists them.
@@ -28,21 +27,25 @@ class Flags(TrainConfig):
     hooks: tuple[str, ...] = ()
     """EVERY:module:function calls that function with the trainer every so many steps."""
 
+    def as_typed(self, argv: Sequence[str]) -> "Typed":
+        """Only the flags that were typed may override the file and the preset's recipe."""
+        # If this process was started for this command, the time that it has spent on imports counts too.
+        started = time.monotonic() - (time.process_time() if sys.argv[-len(argv) :] == list(argv) else 0.0)
+        words = [word.partition("=")[0] for word in argv if word.startswith("--")]
+        typed = {canonical(word[2:]).removeprefix("no_") for word in words} - {"config"}
+        given = {name: value_of(self, name) for name in typed if name in GROUP_OF or name in vars(self)}
+        settings = gather_settings(self.config, given)
+        return Typed(settings, cluster_options(settings), started)
 
-def main(argv: Sequence[str]) -> int:
-    # If this process was started for this command, the time that it has spent on imports counts too.
-    started = time.monotonic() - (time.process_time() if sys.argv[-len(argv) :] == list(argv) else 0.0)
-    flags = parse(Flags, "train", argv)
-    # Only the flags that were typed may override the file and the preset's recipe.
-    words = [word.partition("=")[0] for word in argv if word.startswith("--")]
-    typed = {canonical(word[2:]).removeprefix("no_") for word in words}
-    given = {
-        name: value_of(flags, name) for name in typed - {"config"} if name in GROUP_OF or name in vars(flags)
-    }
-    settings = gather_settings(flags.config, given)
-    if (code := relaunch(cluster_options(settings), "train", argv)) is not None:
-        return code
-    result = train(**settings, started=started)
-    if result.summary:
-        print(result.summary, flush=True)
-    return EXIT_STOPPED if result.state == "stopped" else 0
+
+@dataclass(frozen=True)
+class Typed:
+    settings: dict[str, Any]
+    cluster: ClusterOptions
+    started: float
+
+    def execute(self) -> int:
+        result = train(**self.settings, started=self.started)
+        if result.summary:
+            print(result.summary, flush=True)
+        return EXIT_STOPPED if result.state == "stopped" else 0

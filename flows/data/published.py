@@ -1,26 +1,5 @@
-"""What the recipes in data_prep/ share: both splits of a published set, checked."""
+"""The released path of `flows.ingest.published`."""
 
-import logging
-import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from flows.ingest.published import make_splits
 
-from flows.data.options import Shape, show_shape
-from flows.data.prepare import Expected, describe, prepare
-from flows.errors import FlowsError
-
-
-def make_splits(
-    sources: Sequence[Path], folder: Path, counts: Mapping[str, int], shape: Shape, version: str | None = None
-) -> None:
-    """Write folder/SPLIT_HxW.npy for each split, or exit with a message if it is not as published."""
-    logging.basicConfig(format="%(message)s", level=logging.INFO)
-    try:
-        for split in sorted(
-            counts, key=counts.__getitem__
-        ):  # the small one first, so a wrong set fails early
-            out = folder / f"{split}_{show_shape(shape[:2])}.npy"
-            expect = Expected(counts[split], shape)
-            print(describe(out, prepare(sources, out, split=split, data_version=version, expect=expect)[out]))
-    except FlowsError as error:
-        sys.exit(f"error: {error}")
+__all__ = ["make_splits"]

@@ -5,17 +5,16 @@ Importing this package loads neither TensorFlow nor MPI.
 
 from flows.distributed.group import Group
 from flows.distributed.jobs import failing_together, job
-from flows.distributed.lock import FolderLock, is_locked
 from flows.distributed.options import ClusterOptions
 from flows.distributed.signals import EXIT_STOPPED, StopSignals
+from flows.distributed.spawn import relaunch
 
 __all__ = [
     "EXIT_STOPPED",
     "ClusterOptions",
-    "FolderLock",
     "Group",
     "StopSignals",
     "failing_together",
-    "is_locked",
     "job",
+    "relaunch",
 ]

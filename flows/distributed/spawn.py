@@ -8,7 +8,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from flows.distributed.launcher import library_name
+from flows.distributed.launcher import find_launch, library_name
+from flows.distributed.options import ClusterOptions
 from flows.distributed.signals import StopSignals
 from flows.errors import FlowsError
 
@@ -32,6 +33,17 @@ def find_mpiexec() -> str | None:
 
 def _is_open_mpi() -> bool:
     return library_name().startswith("Open MPI")
+
+
+def relaunch(options: ClusterOptions, argv: Sequence[str]) -> int | None:
+    """Run `flows ARGV` on `options.ranks` local ranks and return its exit code.
+
+    Returns None if this process is to do the work: it is the only rank, or is one of those started here.
+    """
+    launch = find_launch()
+    if options.ranks is None or options.ranks == 1 or (launch is not None and launch.size != 1):
+        return None
+    return run_ranks(options.ranks, ["-m", "flows", *argv])
 
 
 def run_ranks(count: int, arguments: Sequence[str]) -> int:

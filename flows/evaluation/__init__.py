@@ -1,1 +1,1 @@
-"""What is done with a trained model: bounds, samples, latents, reports and export."""
+"""The bound over a data set, comparisons and out-of-distribution scores."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from flows.checkpoints.store import list_stages
 from flows.errors import FlowsError
 from flows.evaluation.result import SavedEvaluation, read_evaluation
+from flows.runs.layout import Run
 
 
 def read_status(run: Path) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def read_status(run: Path) -> dict[str, Any]:
 def read_curves(run: Path) -> dict[str, np.ndarray]:
     """Rows of (step, bits/dim) for training and for validation, of each stage if there are several."""
     curves: dict[str, list[tuple[float, float]]] = {}
-    for folder in list_stages(run) or [run]:
+    for folder in [stage.path for stage in Run(run).stages()] or [run]:
         suffix = "" if folder == run else f", {folder.name}"
         with contextlib.suppress(OSError), (folder / "metrics.jsonl").open("rb") as lines:
             for line in lines:

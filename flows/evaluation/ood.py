@@ -16,18 +16,18 @@ import cv2
 import numpy as np
 from scipy import stats
 
-from flows.checkpoints.load import Constructor, load_shared
 from flows.data.options import Split
 from flows.data.store import ArrayOptions, ImageSet, provenance_warnings
 from flows.distributed import Group, job
 from flows.errors import FlowsError
-from flows.evaluation.inputs import Data, chunks, first_rows, open_for
 from flows.evaluation.options import EvaluationOptions
-from flows.evaluation.outputs import check_files, write_columns
 from flows.evaluation.scoring import score_all
 from flows.evaluation.sums import bound
 from flows.files import PathLike, write_json
 from flows.models.model import Model
+from flows.runs.load import Constructor, load_shared
+from flows.using.inputs import Data, chunks, first_rows, open_for
+from flows.using.outputs import check_files, write_columns
 from flows.version import __version__
 
 log = logging.getLogger("flows")

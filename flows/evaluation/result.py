@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from flows.errors import FlowsError
-from flows.evaluation.outputs import write_columns
 from flows.evaluation.sums import TERMS, bound, effective_sample_size, elbo_term
 from flows.files import PathLike, write_json
+from flows.using.outputs import write_columns
 
 STILL_FALLING = 1e-4  # bits/dim: the last digit that is printed
 ROUNDING = 1e-5  # bits/dim by which float32 results may differ

@@ -10,16 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flows.checkpoints.load import Constructor, load_shared
-from flows.checkpoints.store import Checkpoint
 from flows.data.options import Split
 from flows.data.provenance import overlap, provenance_warnings
 from flows.data.store import ArrayOptions, ImageSet
 from flows.distributed import ClusterOptions, Group, StopSignals, job
 from flows.errors import FlowsError
-from flows.evaluation.inputs import Data, checksums_of, first_rows, open_for
 from flows.evaluation.options import EvaluationOptions
-from flows.evaluation.outputs import check_files
 from flows.evaluation.progress import Progress
 from flows.evaluation.result import Evaluation
 from flows.evaluation.scoring import ROUND_SECONDS, score
@@ -27,6 +23,10 @@ from flows.evaluation.sums import milestones
 from flows.files import PathLike
 from flows.models.model import Model
 from flows.models.presets import is_exact
+from flows.runs.checkpoints import Checkpoint
+from flows.runs.load import Constructor, load_shared
+from flows.using.inputs import Data, checksums_of, first_rows, open_for
+from flows.using.outputs import check_files
 from flows.version import __version__
 
 log = logging.getLogger("flows")

@@ -9,8 +9,8 @@ import numpy as np
 from flows.backend import on_gpu, workers
 from flows.data.store import ImageSet
 from flows.distributed import Group
-from flows.evaluation.meter import Meter
 from flows.evaluation.sums import add_draws, milestones, no_draws
+from flows.meter import Meter
 from flows.models.model import Model
 
 ROUND_SECONDS = 8.0

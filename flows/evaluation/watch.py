@@ -7,19 +7,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from flows.checkpoints.load import Constructor, build_model, pack_group
-from flows.checkpoints.store import Checkpoint, list_checkpoints, read_checkpoint
 from flows.data.options import Split
 from flows.data.store import ArrayOptions, open_images
-from flows.distributed import ClusterOptions, Group, StopSignals, is_locked, job
+from flows.distributed import ClusterOptions, Group, StopSignals, job
 from flows.errors import FlowsError
-from flows.evaluation.events import EventWriter
 from flows.evaluation.history import read_status
 from flows.evaluation.options import EvaluationOptions, require_not_negative
-from flows.evaluation.outputs import check_files
 from flows.evaluation.result import Evaluation, read_evaluation
 from flows.evaluation.run import Evaluator, Stopped
 from flows.models.model import Model
+from flows.runs.checkpoints import Checkpoint, read_checkpoint
+from flows.runs.events import EventWriter
+from flows.runs.layout import Run
+from flows.runs.load import Constructor, build_model, pack_group
+from flows.runs.lock import is_locked
+from flows.using.outputs import check_files
 
 log = logging.getLogger("flows")
 
@@ -37,7 +39,7 @@ class Arrivals:
     def poll(self) -> Path | str | None:
         """The next checkpoint; or, in words, why there will be no other; or None, to ask again later."""
         state = self._state()  # read first: a run saves its last checkpoint before it says that it has ended
-        for path in list_checkpoints(self._run):
+        for path in Run(self._run).checkpoints():
             with contextlib.suppress(FileNotFoundError):
                 version = (path, path.stat().st_mtime_ns)  # a run that goes back writes a step again
                 if version not in self._seen:

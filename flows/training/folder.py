@@ -13,22 +13,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from flows.checkpoints.store import (
-    Checkpoint,
-    DamagedCheckpoint,
-    checkpoint_path,
-    checkpoint_step,
-    list_checkpoints,
-    list_stages,
-    read_checkpoint,
-    save_checkpoint,
-)
 from flows.data.store import same_data
 from flows.errors import FlowsError
-from flows.files import write_json, write_text
+from flows.files import read_json, write_json, write_text
 from flows.models.spec import flag
-from flows.training.mirror import Mirror
-from flows.training.result import read_json
+from flows.runs.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint, save_checkpoint
+from flows.runs.layout import Run, step_of
+from flows.runs.mirror import Mirror
 from flows.training.settings import GROUP_OF
 from flows.training.state import State
 
@@ -51,11 +42,11 @@ class RunFolder:
 
     def stored_record(self) -> Record | None:
         """The config of the run that is here; None if there is none, or it left nothing worth keeping."""
-        if list_stages(self.path):
+        if [stage.path for stage in Run(self.path).stages()]:
             raise FlowsError(
                 f"{self.path} holds a run in stages: give its stages, or choose another --logdir"
             )
-        checkpoints = list_checkpoints(self.path)
+        checkpoints = Run(self.path).checkpoints()
         record = read_json(self.path / "config.json")
         for path in reversed(checkpoints):  # a run copied back from its mirror has only these
             with contextlib.suppress(DamagedCheckpoint):
@@ -128,7 +119,7 @@ class RunFolder:
 
     def rewind(self, state: State) -> None:
         """Forget all that came after `state`, since those steps will be taken again."""
-        self._remove([path for path in list_checkpoints(self.path) if checkpoint_step(path) > state.step])
+        self._remove([path for path in Run(self.path).checkpoints() if step_of(path) > state.step])
         grids = self.path.glob("samples/step-*[0-9].png")
         self._delete(path for path in grids if path.name > self.grid_path(state.step).name)
         if self._metrics.exists():
@@ -152,11 +143,9 @@ class RunFolder:
             self.mirror.copy(path)
 
     def prune(self, keep_last: int, best_step: int | None) -> None:
-        paths = list_checkpoints(self.path)
+        paths = Run(self.path).checkpoints()
         if keep_last and paths:
-            self._remove(
-                [path for path in paths[:-keep_last] if checkpoint_step(path) != best_step], paths[-1]
-            )
+            self._remove([path for path in paths[:-keep_last] if step_of(path) != best_step], paths[-1])
 
     def close(self) -> None:
         if self.mirror:
@@ -174,7 +163,7 @@ class RunFolder:
             if link.is_symlink():
                 link.unlink()
             if step is not None:
-                link.symlink_to(checkpoint_path("", step))
+                link.symlink_to(Run("").checkpoint(step))
 
     def _logged(self) -> list[Record]:
         """The lines of metrics.jsonl, less any that a kill or a full disk cut short."""

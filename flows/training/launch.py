@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flows.backend import tf
-from flows.checkpoints.load import load_shared
-from flows.checkpoints.store import checkpoint_path, read_checkpoint
 from flows.data.store import ImageSet
-from flows.distributed import FolderLock, Group, StopSignals
+from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.result import Evaluation
@@ -20,6 +18,10 @@ from flows.evaluation.run import Evaluator
 from flows.models.model import Model
 from flows.models.presets import PRESETS, find_constructor, resolve_spec
 from flows.models.spec import ModelSpec
+from flows.runs.checkpoints import read_checkpoint
+from flows.runs.layout import Run
+from flows.runs.load import load_shared
+from flows.runs.lock import FolderLock
 from flows.training.batches import Datasets, open_datasets
 from flows.training.config import TrainConfig
 from flows.training.console import Display, Transcript
@@ -148,8 +150,8 @@ class Launch:
             reason = close_loop(trainer, monitor, reason)
 
         state, bpd, summary = trainer.state, None, ""
-        last = checkpoint_path(logdir, state.step)
-        best = last if state.best_step is None else checkpoint_path(logdir, state.best_step)
+        last = Run(logdir).checkpoint(state.step)
+        best = last if state.best_step is None else Run(logdir).checkpoint(state.best_step)
         if reason != SIGNAL and config.monitoring.iw_samples and trainer.datasets.test is not None:
             limit = config.monitoring.eval_limit or (None if config.inputs.test_data else monitor.image_limit)
             if evaluation := self._evaluate(trainer, best, trainer.datasets.test, limit):

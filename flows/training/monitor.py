@@ -10,10 +10,10 @@ import numpy as np
 
 from flows.backend import on_gpu, tf
 from flows.errors import FlowsError
-from flows.evaluation.events import EventWriter
-from flows.evaluation.grids import make_grid, write_grid
-from flows.evaluation.sampling import draw_samples
+from flows.runs.events import EventWriter
 from flows.training.trainer import Trainer
+from flows.using.grids import encode_png, make_grid, write_grid
+from flows.using.sampling import draw_samples
 
 log = logging.getLogger("flows")
 
@@ -116,7 +116,8 @@ class Monitor(contextlib.ExitStack):
             return
         images = draw_samples(trainer.ema_model(), trainer.group, self.options.sample_count)
         if images is not None and self._events:
-            self._events.image(trainer.step, "samples", make_grid(images))
+            grid = make_grid(images)
+            self._events.image(trainer.step, "samples", encode_png(grid), grid.shape)
             try:
                 write_grid(path, images)
             except FlowsError as error:

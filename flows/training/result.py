@@ -1,7 +1,6 @@
 """How a run ended."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -35,12 +34,3 @@ class TrainResult:
     @classmethod
     def from_json(cls, status: dict[str, Any], logdir: Path) -> "TrainResult":
         return cls(**status | {name: logdir / status[name] for name in ("checkpoint", "best")})
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    """The object in a JSON file, or None if there is no such thing."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-    return value if isinstance(value, dict) else None

@@ -11,16 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from flows.backend import tf
-from flows.checkpoints.load import pack_group
-from flows.checkpoints.store import (
-    DamagedCheckpoint,
-    checkpoint_path,
-    checkpoint_step,
-    find_checkpoint,
-    list_checkpoints,
-    read_checkpoint,
-)
 from flows.errors import FlowsError
+from flows.runs.checkpoints import DamagedCheckpoint, find_checkpoint, read_checkpoint
+from flows.runs.layout import Run, step_of
+from flows.runs.load import pack_group
 from flows.training.batches import init_batch
 from flows.training.optimizer import GROUPS, SLOTS
 from flows.training.paths import select, summarize
@@ -34,7 +28,7 @@ def start(trainer: Trainer) -> None:
     """Continue from the newest sound checkpoint in the run folder, or else begin the run."""
 
     def on_chief() -> State:
-        paths = list_checkpoints(trainer.folder.path)
+        paths = Run(trainer.folder.path).checkpoints()
         if not paths and trainer.folder.mirror:
             trainer.folder.mirror.require_empty()
         return _resume(trainer, paths) if paths else _begin(trainer)
@@ -59,7 +53,7 @@ def roll_back(trainer: Trainer) -> None:
 def good_checkpoints(trainer: Trainer) -> list[Path]:
     """Those from which at least one finite step was taken."""
     last_finite = trainer.step - trainer.state.skipped_in_a_row
-    return [path for path in list_checkpoints(trainer.folder.path) if checkpoint_step(path) < last_finite]
+    return [path for path in Run(trainer.folder.path).checkpoints() if step_of(path) < last_finite]
 
 
 def _share(trainer: Trainer, load: Callable[[], State]) -> None:
@@ -88,7 +82,7 @@ def _resume(trainer: Trainer, paths: list[Path]) -> State:
     for problem in damaged:
         log.warning("%s is DAMAGED (%s): falling back to step %d", problem.path, problem.cause, state.step)
         problem.path.replace(problem.path.with_suffix(".damaged"))
-    if state.best_step is not None and not checkpoint_path(trainer.folder.path, state.best_step).exists():
+    if state.best_step is not None and not Run(trainer.folder.path).checkpoint(state.best_step).exists():
         log.warning("the best checkpoint so far, of step %d, is gone: choosing anew", state.best_step)
         state.forget_best()
     log.info("continuing from %s", path)

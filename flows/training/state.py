@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from flows.checkpoints.store import Checkpoint
+from flows.runs.checkpoints import Checkpoint
 
 
 @dataclass

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from flows.checkpoints.store import Checkpoint
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.models.model import Model
+from flows.runs.checkpoints import Checkpoint
 from flows.training.batches import Batches, Datasets
 from flows.training.config import TrainConfig
 from flows.training.folder import Record, RunFolder

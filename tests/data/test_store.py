@@ -7,7 +7,7 @@ import pytest
 
 from flows.data.store import ArrayOptions, ImageSet, has_split, open_images
 from flows.errors import FlowsError
-from tests.data.builders import assert_same, noise, npy, npz, planar, write_file, write_folder
+from tests.ingest.builders import assert_same, noise, npy, npz, planar, write_file, write_folder
 
 CLEAN = noise(12, (8, 10, 3))
 SQUARE = noise(12)

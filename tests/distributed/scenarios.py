@@ -18,7 +18,6 @@ from flows.cli.main import main
 from flows.distributed import (
     EXIT_STOPPED,
     ClusterOptions,
-    FolderLock,
     StopSignals,
     engines,
     failing_together,
@@ -28,6 +27,7 @@ from flows.distributed.jobs import connect
 from flows.distributed.spawn import run_ranks
 from flows.errors import FlowsError
 from flows.files import write_json
+from flows.runs.lock import FolderLock
 
 log = logging.getLogger("flows")
 

@@ -7,9 +7,9 @@ import signal
 import numpy as np
 import pytest
 
-from flows.checkpoints.store import read_checkpoint
 from flows.cli.main import main
-from flows.distributed import is_locked
+from flows.runs.checkpoints import read_checkpoint
+from flows.runs.lock import is_locked
 from tests.distributed.jobs import ENGINES, Job, Pair, linux_only
 from tests.helpers import command, smooth_images, write_dataset
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from flows.backend import tf
-from flows.checkpoints.load import load
 from flows.data.store import ImageSet, declared_identity
 from flows.evaluation.run import evaluate
+from flows.runs.load import load
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell, true_bpd
 
 

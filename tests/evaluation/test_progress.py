@@ -5,8 +5,8 @@ import time
 import numpy as np
 import pytest
 
-from flows.checkpoints.load import load
 from flows.evaluation.run import evaluate
+from flows.runs.load import load
 from tests.evaluation.toys import BELL, ROOT, noise_images, read_json, save_bell
 from tests.helpers import command, run
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from flows.checkpoints.load import load
-from flows.checkpoints.store import list_checkpoints
-from flows.evaluation.events import EventWriter
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.watch import watch
 from flows.files import write_json
+from flows.runs.events import EventWriter
+from flows.runs.layout import Run
+from flows.runs.load import load
 from tests.evaluation import toys
 from tests.evaluation.toys import BELL, flows, read_json, save_bell
 
@@ -46,7 +46,7 @@ def test_it_follows_a_run_to_its_end_past_lost_checkpoints(bell, data, caplog):
 
 def test_a_checkpoint_may_be_deleted_while_it_is_scored(bell, data):
     def deleting(spec):  # called once the first checkpoint has been read
-        for path in list_checkpoints(bell)[:2]:
+        for path in Run(bell).checkpoints()[:2]:
             path.unlink()
         return toys.bell(spec)
 

@@ -9,12 +9,12 @@ from scipy import stats
 from flows.backend import tf
 from flows.bijections.base import Bijection, per_image
 from flows.bijections.pixels import Rescale
-from flows.checkpoints.store import Checkpoint, save_checkpoint
 from flows.cli.main import main
 from flows.models.densities import StandardLogistic
 from flows.models.parts import Parts
 from flows.models.spec import ModelSpec
 from flows.nn.module import constant
+from flows.runs.checkpoints import Checkpoint, save_checkpoint
 
 ROOT = Path(__file__).resolve().parents[2]
 BELL = "tests.evaluation.toys:bell"

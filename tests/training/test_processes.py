@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flows.checkpoints.store import read_checkpoint
+from flows.runs.checkpoints import read_checkpoint
 from tests.helpers import command, run, smooth_images
 from tests.training.toys import metrics, steps_logged, steps_saved, stored_bytes
 

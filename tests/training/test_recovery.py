@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from flows.backend import tf
-from flows.checkpoints.store import checkpoint_path, read_checkpoint
 from flows.errors import FlowsError
+from flows.runs.checkpoints import read_checkpoint
+from flows.runs.layout import Run
 from tests.training.toys import metrics, snapshot, status, steps_logged, steps_saved, stored_bytes
 
 
@@ -69,7 +70,7 @@ def test_a_damaged_newest_checkpoint_falls_back_loudly(fit, tmp_path, caplog):
     assert steps_logged(run, "valid_bpd") == [6] and newest.with_suffix(".damaged").exists()
 
     for step in (2, 4, 6):
-        checkpoint_path(run, step).write_bytes(content[:100])
+        Run(run).checkpoint(step).write_bytes(content[:100])
     before = snapshot(run)
     with pytest.raises(FlowsError, match="no sound checkpoint"):
         fit(**settings)

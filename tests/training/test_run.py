@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from flows.checkpoints.load import load
-from flows.checkpoints.store import read_checkpoint
 from flows.cli.main import main
-from flows.distributed import FolderLock
 from flows.errors import FlowsError
+from flows.runs.checkpoints import read_checkpoint
+from flows.runs.load import load
+from flows.runs.lock import FolderLock
 from tests.helpers import smooth_images
 from tests.training import toys
 from tests.training.toys import metrics, snapshot, status, steps_logged, steps_saved, stored_bytes

@@ -102,7 +102,7 @@ def test_bad_files(content, message, tmp_path):
 
 def test_help_does_not_import_tensorflow():
     code = "import sys, flows.cli.train, flows.cli.info; print('tensorflow' in sys.modules, flush=True)"
-    code += "; flows.cli.train.main(['--help'])"
+    code += "; import flows.cli.main; flows.cli.main.main(['train', '--help'])"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert shown.startswith("False") and "--restore-checkpoint" in shown
 

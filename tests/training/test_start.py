@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from flows.checkpoints.store import checkpoint_path, find_checkpoint, read_checkpoint, save_checkpoint
 from flows.errors import FlowsError
+from flows.runs.checkpoints import find_checkpoint, read_checkpoint, save_checkpoint
+from flows.runs.layout import Run
 from tests.training import toys
 from tests.training.toys import metrics, status, steps_logged, stored_bytes
 
@@ -70,7 +71,7 @@ def test_stages_run_in_turn_from_the_best_or_the_last(fit, tmp_path):
     assert status(run)["state"] == "finished" and find_checkpoint(run) == result.checkpoint and result.bpd
     origin = read_checkpoint(run / "stage-2", groups=()).config["init_from"]
     best = min(metrics(run / "stage-1", "valid_bpd"), key=lambda line: line["valid_bpd"])["step"]
-    assert best < 6 and origin == str(checkpoint_path(run / "stage-1", best))
+    assert best < 6 and origin == str(Run(run / "stage-1").checkpoint(best))
     last, final = read_checkpoint(run / "stage-2").tensors, read_checkpoint(run).tensors
     assert all(np.array_equal(final["raw"][path], last["ema"][path]) for path in last["ema"])
     with pytest.raises(FlowsError, match="a run in stages"):

@@ -7,7 +7,8 @@ import signal
 from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, per_image
 from flows.bijections.linear import Norm, Pointwise
-from flows.checkpoints.store import list_checkpoints, read_checkpoint
+from flows.runs.checkpoints import read_checkpoint
+from flows.runs.layout import Run
 
 
 def linear(spec):
@@ -68,7 +69,7 @@ def steps_logged(logdir, key="bpd"):
 
 
 def steps_saved(logdir):
-    return [read_checkpoint(path, groups=()).step for path in list_checkpoints(logdir)]
+    return [read_checkpoint(path, groups=()).step for path in Run(logdir).checkpoints()]
 
 
 def status(logdir):

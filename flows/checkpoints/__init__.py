@@ -1,1 +1,0 @@
-"""The stored form of a model and its training state."""

@@ -1,0 +1,144 @@
+"""`flows sample`, `encode`, `decode`, `interpolate` and `export`."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flows.cli.model_flags import DataFlags, ModelFlags
+from flows.distributed import ClusterOptions, job
+from flows.errors import FlowsError
+from flows.evaluation.options import MAX_SEED, require_not_negative, whole_number
+
+MAX_COUNT = 10**8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(ModelFlags):
+    """Draw images from a checkpoint."""
+
+    out: Path
+    """A .png grid, a .npy array of uint8 [N, H, W, C], or a new folder for one PNG per image."""
+    count: int = 64
+    """How many images."""
+    temperature: float = 1.0
+    """Multiplies the latents; below 1 gives smoother images."""
+    seed: int = 0
+    """Keys the noise, together with each sample's number."""
+    columns: int | None = None
+    """Images per row of a grid; by default it is square."""
+    cluster: ClusterOptions = field(default_factory=ClusterOptions)
+
+    def execute(self) -> int:
+        whole_number("--count", self.count, 1, MAX_COUNT)
+        whole_number("--seed", self.seed, 0, MAX_SEED)
+        require_not_negative("--temperature", self.temperature)
+        if self.columns is not None:
+            whole_number("--columns", self.columns, 1)
+        with job(self.cluster) as group:
+            from flows.runs.load import load_shared
+            from flows.using.sampling import write_samples
+
+            model, _ = load_shared(group, self.checkpoint, self.weights, self.model)
+            write_samples(model, group, self.out, self.count, self.temperature, self.seed, self.columns)
+            if group.is_chief:
+                print(f"wrote {self.count} samples to {self.out}")
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encode(DataFlags, ModelFlags):
+    """Turn images into latents, from which `flows decode` gives back the same pixels."""
+
+    out: Path
+    """The .npy file for the latents, one row per image."""
+    limit: int | None = None
+    """Encode only the first rows of the data."""
+    seed: int = 0
+    """Keys the augmented dimensions, which only VFlow models have."""
+
+    def execute(self) -> int:
+        whole_number("--seed", self.seed, 0, MAX_SEED)
+        from flows.runs.load import load
+        from flows.using.inputs import first_rows, open_for
+        from flows.using.latents import encode_file
+
+        model = load(self.checkpoint, self.weights, self.model)
+        images = first_rows(open_for(model.spec, self.data, self.split, self.arrays), self.limit)
+        if inexact := encode_file(model, images, self.out, self.seed):
+            message = "%d images, the first in row %d, will not decode to their exact pixels"
+            logging.getLogger("flows").warning(message, len(inexact), inexact[0])
+        print(f"wrote {len(images)} rows of {model.latent_size} latents to {self.out}")
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(ModelFlags):
+    """Turn latents into images."""
+
+    latents: Path
+    """A .npy file with one row of latents per image, as `flows encode` writes it."""
+    out: Path
+    """A .png grid, a .npy array of uint8 [N, H, W, C], or a new folder for one PNG per image."""
+    columns: int | None = None
+    """Images per row of a grid; by default it is square."""
+
+    def execute(self) -> int:
+        if self.columns is not None:
+            whole_number("--columns", self.columns, 1)
+        from flows.runs.load import load
+        from flows.using.latents import decode_file, open_latents
+
+        latents = open_latents(self.latents)
+        model = load(self.checkpoint, self.weights, self.model)
+        decode_file(model, latents, self.latents, self.out, self.columns)
+        print(f"wrote {len(latents)} images to {self.out}")
+        return 0
+
+
+MAX_STEPS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interpolate(DataFlags, ModelFlags):
+    """Walk from one image to another through the model's latents."""
+
+    out: Path
+    """A .png grid with one walk per row, a .npy array, or a new folder for one PNG per image."""
+    pairs: tuple[int, ...] = (0, 1)
+    """Rows of the data, two for each walk: FROM TO [FROM TO ...]."""
+    steps: int = 8
+    """Images per walk, both ends included."""
+    seed: int = 0
+    """Keys the augmented dimensions, which only VFlow models have."""
+
+    def execute(self) -> int:
+        whole_number("--steps", self.steps, 2, MAX_STEPS)
+        whole_number("--seed", self.seed, 0, MAX_SEED)
+        if not self.pairs or len(self.pairs) % 2:
+            raise FlowsError("--pairs takes two rows for each walk, such as --pairs 0 1 7 12")
+        from flows.runs.load import load
+        from flows.using.inputs import open_for
+        from flows.using.latents import write_walks
+
+        model = load(self.checkpoint, self.weights, self.model)
+        images = open_for(model.spec, self.data, self.split, self.arrays)
+        pairs = list(zip(self.pairs[::2], self.pairs[1::2], strict=True))
+        write_walks(model, images, pairs, self.out, self.steps, self.seed)
+        print(f"wrote {len(pairs)} x {self.steps} images to {self.out}")
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(ModelFlags):
+    """Write a TensorFlow SavedModel that scores and samples without this package."""
+
+    out: Path
+    """A new folder."""
+
+    def execute(self) -> int:
+        from flows.runs.load import load
+        from flows.using.export import export
+
+        functions = export(load(self.checkpoint, self.weights, self.model), self.out)
+        print(f"wrote {self.out}, with the functions {', '.join(functions)}")
+        return 0

@@ -1,0 +1,1 @@
+"""`flows prepare`: from the files that people have to the array store."""

@@ -1,0 +1,132 @@
+"""Decoding and resizing pieces in batches, on several cores.
+
+Threads are enough, since decoders release the interpreter's lock; and unlike processes they add no memory
+of their own and cannot be left behind.
+"""
+
+import collections
+import os
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from flows.data.limits import MAX_SIDE
+from flows.data.options import Size, show_shape
+from flows.errors import FlowsError
+from flows.ingest.decode import BrokenImage, decode
+from flows.ingest.resize import crop_and_resize, is_grey, with_channels
+from flows.ingest.sources.entry import BLOCK_BYTES, Piece, rows_per_block
+from flows.ingest.sources.names import printable
+from flows.ingest.sources.walk import Place
+
+MAX_THREADS = 8  # more would only wait for the one thread that reads
+_MAX_PIECES = 512
+
+Found = tuple[Place, Piece]
+
+
+@dataclass
+class Batch:
+    """The outcome of some pieces of one part."""
+
+    found: list[Found]
+    images: np.ndarray | None = None  # [n, H, W, C], with one channel if all are grey
+    runs: list[tuple[bytes, int]] = field(default_factory=list)  # (sort key, count), covering `images`
+    resized: int = 0
+    enlarged: int = 0
+    broken: list[str] = field(default_factory=list)
+
+
+class Converter:
+    """Brings images to `size`. Without one, the first image sets it, and all others must agree."""
+
+    def __init__(self, size: Size | None, may_resize: bool, skip_broken: bool):
+        self.size, self._may_resize, self._skip_broken = size, may_resize and size is not None, skip_broken
+        self._first: str | None = None
+
+    def batches(self, found: Iterable[Found]) -> Generator[Batch, None, None]:
+        """Results come in the order of `found`, and only a few batches are under way at once."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        threads = min(MAX_THREADS, cores or 1)
+        pool = ThreadPoolExecutor(threads)
+        waiting: collections.deque[tuple[Future[Batch], int]] = collections.deque()
+        try:
+            for group, size in self._groups(found):
+                if self.size is None:
+                    yield self._convert(group)
+                    continue
+                waiting.append((pool.submit(self._convert, group), size))
+                while len(waiting) > 2 * threads or sum(size for _, size in waiting) > 64 * BLOCK_BYTES:
+                    yield waiting.popleft()[0].result()
+            for future, _ in waiting:
+                yield future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _groups(self, found: Iterable[Found]) -> Iterator[tuple[list[Found], int]]:
+        """Pieces of one part, and their bytes: about a block's worth, both before and after decoding."""
+        group: list[Found] = []
+        size = rows = 0
+        for place, piece in found:
+            if group and place.part != group[0][0].part:
+                yield group, size
+                group, size, rows = [], 0, 0
+            most = rows_per_block(3 * self.size[0] * self.size[1]) if self.size else 1
+            for data in _at_most(piece.data, most) if self.size else [piece.data]:
+                group.append((place, piece if data is piece.data else piece._replace(data=data)))
+                size += data.size if isinstance(data, np.ndarray) else len(data)
+                rows += len(data) if isinstance(data, np.ndarray) else 1
+                if rows >= most or size >= BLOCK_BYTES or len(group) >= _MAX_PIECES:
+                    yield group, size
+                    group, size, rows = [], 0, 0
+        if group:
+            yield group, size
+
+    def _convert(self, group: list[Found]) -> Batch:
+        batch, blocks = Batch(group), []
+        for place, piece in group:
+            try:
+                if isinstance(piece.data, str):
+                    raise BrokenImage(piece.data)
+                images = decode(piece.data)[None] if isinstance(piece.data, bytes) else piece.data
+            except BrokenImage as error:
+                problem = printable(f"{piece.label} {error}")
+                if not self._skip_broken:
+                    raise FlowsError(f"{problem}: mend or remove it, or pass --skip-broken") from error
+                batch.broken.append(problem)
+                continue
+            if images.shape[1:3] != self.size:
+                images = self._fit(images, piece.label, batch)
+            blocks.append(images)
+            batch.runs.append((place.key, len(images)))
+        if blocks:
+            channels = max(block.shape[3] for block in blocks)
+            # np.concatenate would give up the interpreter's lock, and wait for it again, once per image.
+            data = b"".join(with_channels(block, channels).tobytes() for block in blocks)
+            images = np.frombuffer(data, np.uint8).reshape(-1, *blocks[0].shape[1:3], channels)
+            batch.images = images[..., :1] if is_grey(images[:1]) and is_grey(images) else images
+        return batch
+
+    def _fit(self, images: np.ndarray, label: str, batch: Batch) -> np.ndarray:
+        size = images.shape[1], images.shape[2]
+        found = f"{printable(label)} is {show_shape(size)}"
+        if self.size is None:
+            if max(size) > MAX_SIDE:
+                raise FlowsError(f"{found}, past the limit of {MAX_SIDE} a side: pass --size to shrink it")
+            self.size, self._first = size, found
+            return images
+        if self._first:
+            raise FlowsError(f"sizes differ: {self._first}, but {found}; pass --size to bring all to one")
+        if not self._may_resize:
+            raise FlowsError(f"{found}, but this set is {show_shape(self.size)}: check the source")
+        batch.resized += len(images)
+        batch.enlarged += len(images) * (size[0] < self.size[0] or size[1] < self.size[1])
+        return np.stack([crop_and_resize(image, self.size) for image in images])
+
+
+def _at_most(data: bytes | np.ndarray | str, rows: int) -> list[bytes | np.ndarray | str]:
+    if isinstance(data, np.ndarray) and len(data) > rows:
+        return [data[start : start + rows] for start in range(0, len(data), rows)]
+    return [data]

@@ -1,0 +1,99 @@
+"""What readers take (an `Entry` and a `Request`) and what they yield (`Piece`s)."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from flows.data.arrays import spool
+from flows.data.limits import Budget
+from flows.data.options import PixelOptions, Split
+from flows.data.provenance import UNKNOWN
+from flows.ingest.sources.names import without_compression
+
+HEAD_BYTES = 16 << 10  # enough to recognise any format, and the whole of a small image
+BLOCK_BYTES = 2 << 20  # pixels are handled in blocks of about this size
+
+
+class Request(NamedTuple):
+    options: PixelOptions
+    split: Split | None
+    scratch: Path  # the folder for temporary files
+
+
+class Piece(NamedTuple):
+    """One encoded image, or a block of uint8 [n, H, W, C], or why an image could not be fetched."""
+
+    label: str
+    data: bytes | np.ndarray | str
+    version: str = UNKNOWN
+
+
+@dataclass(slots=True)
+class Entry:
+    """A file on disk or in an archive. It can be read once, and only until the next entry is fetched."""
+
+    label: str  # for messages: the path, through any archives
+    name: str  # for ordering: the path within the source
+    size: int | None  # None for what is being decompressed
+    budget: Budget
+    head: bytes = b""
+    rest: IO[bytes] | None = None  # what follows the head, if anything
+    path: Path | None = None  # if it is a file of its own on disk
+    problem: str | None = None  # why it cannot be read
+    given: bool = False  # named by the user, rather than found
+    depth: int = 0  # how many archives and compressions hold it
+
+    @property
+    def basename(self) -> str:
+        """In lower case, and without .gz or the like once it is being decompressed."""
+        basename = self.label.rpartition("/")[2].lower()
+        return without_compression(basename) if self.size is None else basename
+
+    def member(self, name: str, size: int) -> "Entry":
+        return Entry(f"{self.label}/{name}", f"{self.name}/{name}", size, self.budget, depth=self.depth + 1)
+
+    def start(self, stream: IO[bytes]) -> "Entry":
+        """Take the content from `stream`."""
+        self.head = stream.read(HEAD_BYTES)
+        self.rest = stream if len(self.head) == HEAD_BYTES else None
+        return self
+
+    def stream(self) -> IO[bytes]:
+        if self.rest is None:
+            return io.BytesIO(self.head)
+        return io.BufferedReader(_Chain(io.BytesIO(self.head), self.rest), 1 << 18)
+
+    @contextlib.contextmanager
+    def on_disk(self, scratch: Path) -> Iterator[IO[bytes]]:
+        """The content as a real file, for formats that cannot be read front to back."""
+        with open(self.path, "rb") if self.path else spool(self.stream(), scratch) as file:
+            yield file
+
+
+class _Chain(io.RawIOBase):
+    def __init__(self, first: IO[bytes], second: IO[bytes]):
+        self._first, self._second = first, second
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._first.read(len(buffer)) or self._second.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def read_exactly(stream: IO[bytes], size: int) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise EOFError("it ends too early")
+    return data
+
+
+def rows_per_block(row_bytes: int) -> int:
+    return max(1, BLOCK_BYTES // row_bytes)

@@ -1,0 +1,213 @@
+"""Walking sources: recognise each file by its content, look inside archives, and pass over the clutter."""
+
+import bz2
+import gzip
+import hashlib
+import itertools
+import logging
+import lzma
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+import numpy as np
+
+from flows.data.arrays import NPY_MAGIC, ZIP_MAGIC
+from flows.data.limits import MAX_IMAGE_BYTES, MAX_NESTING, Budget
+from flows.errors import FlowsError
+from flows.ingest.decode import image_format
+from flows.ingest.sources import disk, fixed_records, names, parquet, saved_arrays, tar, tfrecords
+from flows.ingest.sources import zip as zip_archive
+from flows.ingest.sources.entry import Entry, Piece, Request
+from flows.ingest.sources.names import Part
+
+log = logging.getLogger("flows")
+
+Reader = Callable[[Entry, Request], Iterator[Piece]]
+
+# Formats whose files hold many images: how to recognise each, and its reader. CIFAR's binary format has no
+# signature, so its test is weak: it comes last, unless the file's name speaks for it too.
+_FORMATS: dict[str, tuple[Callable[[Entry], Any], Reader]] = {
+    "TFRecord": (lambda entry: tfrecords.is_tfrecord(entry.head), tfrecords.read_tfrecords),
+    "npy": (lambda entry: entry.head.startswith(NPY_MAGIC), saved_arrays.read_npy),
+    "npz": (lambda entry: _is_npz(entry), saved_arrays.read_npz),
+    "parquet": (lambda entry: entry.head.startswith(parquet.MAGIC), parquet.read_parquet),
+    "idx": (lambda entry: entry.head.startswith(fixed_records.IDX_MAGIC), fixed_records.read_idx),
+    "pickle": (saved_arrays.is_pickle, saved_arrays.read_pickle),
+    "CIFAR binary": (fixed_records.cifar_classes, fixed_records.read_cifar),
+}
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7z": lzma.open,
+}
+_DAMAGE = (EOFError, ValueError, RuntimeError, struct.error, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+class Place(NamedTuple):
+    """Where pieces were found."""
+
+    key: bytes  # sorts into the order of the output
+    part: Part
+    format: str
+    on_disk: Path
+
+
+class Walk:
+    """Iterates over (place, piece) in the order of storage. `wants` can spare the reading of a part."""
+
+    def __init__(
+        self,
+        sources: Sequence[Path],
+        request: Request,
+        wants: Callable[[Part, str], bool],
+        outputs: set[Path],
+    ):
+        self._sources, self._request, self._wants = sources, request, wants
+        self._outputs = {output.resolve() for output in outputs}
+        self._prefix = b""
+        self._first_of_kind: dict[tuple[str, bool], str] = {}
+        self._seen: dict[tuple[str, bytes], tuple[str, int]] = {}
+        self.passed_over = 0
+        self.first_passed_over: list[str] = []
+
+    def __iter__(self) -> Iterator[tuple[Place, Piece]]:
+        for number, source in enumerate(self._sources):
+            self._prefix, self._first_of_kind = number.to_bytes(4, "big"), {}
+            # A lone source is what the user means, whatever it is called.
+            for entry in disk.entries(source, source.name if len(self._sources) > 1 else ""):
+                yield from self._visit(entry)
+
+    def _visit(self, entry: Entry) -> Iterator[tuple[Place, Piece]]:
+        try:
+            if not entry.given and (names.is_hidden(entry.name.partition("/")[2]) or self._is_output(entry)):
+                self._pass_over(entry)
+            elif entry.depth > MAX_NESTING:
+                raise FlowsError(
+                    f"{entry.label} is nested past the limit of {MAX_NESTING} archives: unpack it"
+                )
+            elif entry.basename.endswith(".bin") and fixed_records.cifar_classes(entry):
+                yield from self._file_of_images(entry, "CIFAR binary")
+            elif image_format(entry.head) and not tfrecords.is_tfrecord(entry.head):
+                yield from self._image(entry)
+            else:
+                yield from self._other(entry)
+        except (*_DAMAGE, OSError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise FlowsError(f"cannot read or unpack {entry.label}: {error.strerror}") from error
+            raise FlowsError(f"{entry.label} is damaged or cut off ({error}): fetch it again") from error
+
+    def _other(self, entry: Entry) -> Iterator[tuple[Place, Piece]]:
+        kind = next((kind for kind, (matches, _) in _FORMATS.items() if matches(entry)), None)
+        if tar.is_tar(entry.head):
+            for member in tar.members(entry):
+                yield from self._visit(member)
+        elif kind is None and entry.head.startswith(ZIP_MAGIC):
+            with entry.on_disk(self._request.scratch) as file:
+                for member in zip_archive.members(entry, file):
+                    yield from self._visit(member)
+        elif kind is None and entry.head[:3] in _COMPRESSIONS:
+            with _COMPRESSIONS[entry.head[:3]](entry.stream()) as stream:
+                inner = _unpacked(entry, stream)
+                yield from self._visit(inner)
+                while inner.rest and inner.rest.read(1 << 20):  # its checksum comes last
+                    pass
+        elif names.claims_image(entry.basename) and kind is None:
+            yield from self._image(entry)  # a broken one
+        elif names.is_labels(entry.basename) and not entry.given:
+            self._pass_over(entry)
+        elif kind:
+            yield from self._file_of_images(entry, kind)
+        elif names.claims_data(entry.basename):
+            problem = entry.problem or "is empty, damaged, or in a format that cannot be read"
+            raise FlowsError(f"{entry.label} {problem}: fetch it again, unpack it, or move it away")
+        else:
+            self._pass_over(entry)
+
+    def _image(self, entry: Entry) -> Iterator[tuple[Place, Piece]]:
+        part = names.part_of_folder(entry.name.rpartition("/")[0])
+        if self._wants(part, entry.label):
+            yield self._place(entry, part, "image files"), Piece(entry.label, _content(entry))
+
+    def _file_of_images(self, entry: Entry, kind: str) -> Iterator[tuple[Place, Piece]]:
+        pieces = _FORMATS[kind][1](entry, self._request)
+        first, part = next(pieces, None), names.part_of_file(entry.name)
+        if first is None or self._is_copy(entry, first):
+            self._pass_over(entry)
+        elif self._wants(part, entry.label):
+            place = self._place(entry, part, kind)
+            for piece in itertools.chain([first], pieces):
+                yield place, piece
+
+    def _place(self, entry: Entry, part: Part, kind: str) -> Place:
+        """A source with images in two forms most likely holds them twice, so it is refused."""
+        packed = kind == "image files" and entry.depth > 0
+        self._first_of_kind.setdefault((kind, packed), entry.label)
+        if len(self._first_of_kind) > 1:
+            one, other = self._first_of_kind.values()
+            raise FlowsError(
+                f"{one} and {other} hold images in different forms, perhaps the same ones: "
+                "give the files or folders that you mean as the sources"
+            )
+        return Place(self._prefix + names.natural_key(entry.name), part, kind, entry.budget.path)
+
+    def _is_copy(self, entry: Entry, first: Piece) -> bool:
+        """Downloaders leave a set both packed and unpacked: the same name and start, at another depth."""
+        start = first.data.tobytes() if isinstance(first.data, np.ndarray) else repr(first.data).encode()
+        key = entry.basename, hashlib.sha256(start).digest()
+        label, depth = self._seen.setdefault(key, (entry.label, entry.depth))
+        if depth != entry.depth:
+            log.info("%s is a copy of %s, and is read once", entry.label, label)
+        return depth != entry.depth
+
+    def _is_output(self, entry: Entry) -> bool:
+        return (
+            entry.label.endswith(".npy") and entry.path is not None and entry.path.resolve() in self._outputs
+        )
+
+    def _pass_over(self, entry: Entry) -> None:
+        if entry.given and len(self._sources) > 1:
+            log.warning("passing over %s, which adds no images", entry.label)
+        self.passed_over += 1
+        if len(self.first_passed_over) < 3:
+            self.first_passed_over.append(names.printable(entry.label.rpartition("/")[2]))
+
+
+def _is_npz(entry: Entry) -> bool:
+    """A zip whose first member is an array, unless it is called .zip: then it holds files to read in turn."""
+    if not entry.head.startswith(ZIP_MAGIC) or entry.basename.endswith(".zip"):
+        return False
+    return entry.head[30 : 30 + int.from_bytes(entry.head[26:28], "little")].endswith(b".npy")
+
+
+def _content(entry: Entry) -> bytes | str:
+    """An image file's bytes, or why they cannot be had."""
+    if entry.problem or entry.rest is None:
+        return entry.problem or entry.head
+    too_large = f"is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB for one image"
+    if entry.size and entry.size > MAX_IMAGE_BYTES:
+        return too_large
+    try:
+        data = entry.head + entry.rest.read(entry.size or MAX_IMAGE_BYTES)
+    except zip_archive.MEMBER_ERRORS as error:
+        return f"is damaged ({error})"
+    return too_large if len(data) > MAX_IMAGE_BYTES else data
+
+
+class _Metered:
+    def __init__(self, stream: IO[bytes], budget: Budget):
+        self._stream, self._budget = stream, budget
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self._budget.spend(len(data))
+        return data
+
+
+def _unpacked(entry: Entry, stream: IO[bytes]) -> Entry:
+    name = names.without_compression(entry.name)
+    inner = Entry(entry.label, name, None, entry.budget, given=entry.given, depth=entry.depth + 1)
+    return inner.start(cast(IO[bytes], _Metered(stream, entry.budget)))

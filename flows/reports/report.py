@@ -1,0 +1,212 @@
+"""One HTML page about a run, which needs no other file, no network and no script."""
+
+import base64
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from flows.data.store import ArrayOptions, ImageSet
+from flows.distributed import Group, StopSignals
+from flows.errors import FlowsError
+from flows.evaluation.history import newest_evaluation, read_curves, read_status
+from flows.evaluation.options import EvaluationOptions
+from flows.evaluation.result import SavedEvaluation, read_evaluation
+from flows.evaluation.run import Evaluator
+from flows.files import write_text
+from flows.models.model import Model
+from flows.models.presets import PRESETS
+from flows.reports import charts
+from flows.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
+from flows.runs.layout import Run
+from flows.runs.load import Constructor, load
+from flows.using.grids import encode_png, make_grid
+from flows.using.inputs import checksum, open_for
+from flows.using.outputs import check_files
+from flows.version import __version__
+
+log = logging.getLogger("flows")
+
+EXTREMES = 8  # images shown from each end of the histogram
+
+
+def write_report(
+    run: Path,
+    out: Path,
+    *,
+    evaluation: Path | None,
+    data: Path | None,
+    quick: EvaluationOptions,
+    temperatures: Sequence[float],
+    count: int,
+    flow_constructor: Constructor = None,
+    arrays: ArrayOptions | None = None,
+) -> None:
+    """Write the page for `run`. What cannot be shown is left out, and the page says why.
+
+    It shows `evaluation`, or else the run's newest. Where that is missing, or has K = 1 and so no curve,
+    the `quick` one is made on the spot.
+    """
+    saved = read_evaluation(evaluation) if evaluation else newest_evaluation(run)
+    if saved and not {"curve", "weights_hash", "data"} <= saved.fields.keys():
+        raise FlowsError(f"--evaluation {saved.path} lacks what a report shows: give the --json file")
+    stored = read_checkpoint(_checkpoint_for(run, saved), groups=())
+    check_files({"--out": out}, [stored.path, saved.path if saved else None, data])
+    gaps: list[str] = []
+    model, weights = None, saved.fields["weights"] if saved else "ema"
+    if flow_constructor or stored.spec.name in PRESETS:
+        model = load(stored.path or run, weights, flow_constructor)
+    else:
+        gaps.append("no samples: this model is not a preset, so give --model module:function")
+    if model and saved and saved.fields["weights_hash"] != model.weights_hash():
+        gaps.append(f"the evaluation is of other weights than the samples, which are of step {stored.step}")
+    images = None
+    try:
+        images = _open_data(stored, saved, data, arrays or ArrayOptions())
+    except FlowsError as error:
+        if data:
+            raise
+        gaps.append(f"no evaluated images are shown; give --data ({error})")
+    by_k = saved
+    if model and images and (saved is None or saved.fields["iw_samples"] == 1):
+        by_k = _evaluate(model, stored, weights, images, quick)
+    shown = saved or by_k
+    extremes = _extremes(shown, images) if shown and images else {}
+    if shown and images and not extremes:
+        gaps.append(f"{images.path} does not hold the images that were evaluated: give --data")
+    for gap in gaps:
+        log.warning("%s", gap)
+    curves = read_curves(run)
+    page = _template().render(
+        name=run.resolve().name,
+        checkpoint=stored,
+        status=read_status(run),
+        gaps=gaps,
+        result=shown and shown.fields,
+        result_file=saved and saved.path,
+        by_k=by_k and by_k.fields,
+        curves_chart=curves and _svg(charts.learning_curves(curves)),
+        bound_chart=by_k and _svg(charts.bound_against_k(by_k.fields["curve"])),
+        histogram=shown and _svg(charts.histogram(shown.bpd)),
+        extremes=extremes,
+        samples=[(t, _png(make_grid(model.sample(count, temperature=t)))) for t in temperatures]
+        if model
+        else [],
+        tables=_tables(stored, shown),
+        version=__version__,
+    )
+    write_text(out, page.encode(errors="replace").decode())  # a path need not be valid Unicode
+
+
+def _checkpoint_for(run: Path, saved: SavedEvaluation | None) -> Path:
+    """The checkpoint that was evaluated, if the run still has it; otherwise its newest."""
+    evaluated = Path(str(saved.fields.get("checkpoint"))).parts if saved else ()
+    for path in Run(run).checkpoints():
+        within = path.relative_to(run).parts
+        if evaluated[-len(within) :] == within:
+            return path
+    return find_checkpoint(run)
+
+
+def _open_data(
+    stored: Checkpoint, saved: SavedEvaluation | None, data: Path | None, arrays: ArrayOptions
+) -> ImageSet:
+    """The user's `data`; or else what was evaluated; or else the run's validation images."""
+    if data:
+        return open_for(stored.spec, data, "valid", arrays)
+    if saved and saved.fields["data_path"]:
+        fields = saved.fields
+        options = ArrayOptions(**fields["data_options"])
+        images = open_for(stored.spec, fields["data_path"], fields["data_split"], options)
+        return images.subset(*fields["data"].get("rows", (0, len(images))))
+    config = {name.rpartition(".")[2]: value for name, value in _flatten(stored.config or {}).items()}
+    if not (path := config.get("valid_data") or config.get("data")):
+        raise FlowsError("the checkpoint names no data")
+    return open_for(stored.spec, path, "valid", arrays)
+
+
+def _evaluate(
+    model: Model, stored: Checkpoint, weights: str, images: ImageSet, options: EvaluationOptions
+) -> SavedEvaluation:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "quick.json")
+        options = EvaluationOptions(options.iw_samples, options.limit, json=file)
+        Evaluator(Group(), model, stored, weights, images, "valid", None, options).run(StopSignals())
+        return read_evaluation(file)
+
+
+def _extremes(saved: SavedEvaluation, images: ImageSet) -> dict[str, list[tuple[int, float, str]]]:
+    """Row, bits/dim and picture of the most and least likely images; nothing if `images` are other ones."""
+    order = np.argsort(saved.bpd, kind="stable")  # NaN sorts last, among the least likely
+    count = min(EXTREMES, math.ceil(len(order) / 2))
+    ends = {"Most likely": order[:count], "Least likely": order[::-1][:count]}
+    if len(images) < len(order):
+        return {}
+    pixels = {row: images.read([row])[0] for rows in ends.values() for row in rows}
+    if any(checksum(image) != saved.checksums[row] for row, image in pixels.items()):
+        return {}
+    return {end: [(row, saved.bpd[row], _png(pixels[row])) for row in rows] for end, rows in ends.items()}
+
+
+def _tables(stored: Checkpoint, shown: SavedEvaluation | None) -> dict[str, dict[str, str]]:
+    fields = shown.fields if shown else {}
+    audit = (
+        "checkpoint",
+        "weights",
+        "weights_hash",
+        "step",
+        "seed",
+        "precision",
+        "bits",
+        "device",
+        "version",
+    )
+    tables = {
+        "Training data": stored.data or {"provenance": "not recorded"},
+        "Evaluation data": shown and {"path": fields["data_path"], **fields["data"]},
+        "Evaluation settings": {name: fields[name] for name in audit if name in fields},
+        "Model": stored.spec.to_json(),
+        "Training config": stored.config,
+    }
+    return {
+        title: {
+            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for name, value in _flatten(table).items()
+            if name != "sketch"
+        }
+        for title, table in tables.items()
+        if table
+    }
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def _png(image: np.ndarray) -> str:
+    visible = image if image.shape[-1] in (1, 3, 4) else image[..., :1]
+    return "data:image/png;base64," + base64.b64encode(encode_png(visible)).decode()
+
+
+def _svg(chart: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(chart).decode()
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["figure"] = lambda value, digits=4: (
+        "not finite" if value is None else f"{value:.{digits}f}"
+    )
+    return environment.from_string(
+        resources.files("flows.reports").joinpath("report.html").read_text("utf-8")
+    )

@@ -1,0 +1,1 @@
+"""All that knows a run folder or a checkpoint file."""

@@ -1,0 +1,169 @@
+"""Checkpoint files: one safetensors file each, which describes itself and holds no code.
+
+A tensor is stored as ``GROUP:PATH``, where the group is ``raw``, ``ema`` or ``optimizer/SLOT`` and the
+path is the parameter's name. Everything else is one JSON text in the file's metadata. That text and each
+group carry a CRC-32, so damage is found when reading, not by a wrong result.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from flows.errors import FlowsError
+from flows.files import PathLike, atomic
+from flows.models.spec import ModelSpec
+from flows.runs.layout import Run, steps_in
+from flows.version import __version__
+
+FORMAT_VERSION = 1
+
+Tensors = dict[str, dict[str, np.ndarray]]
+
+
+class DamagedCheckpoint(FlowsError):
+    """The file is cut off, altered or not a checkpoint at all."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(path, str(cause))
+        self.path, self.cause = path, str(cause)
+
+    def __str__(self) -> str:
+        return f"{self.path} is damaged or is not a checkpoint ({self.cause}): use another, or copy it again"
+
+
+@dataclass
+class Checkpoint:
+    """A model's weights and all that is needed to go on training them."""
+
+    spec: ModelSpec
+    step: int
+    tensors: Tensors
+    """Group name, then parameter path."""
+    data: dict[str, Any] | None = None
+    """The identity of the training data."""
+    config: dict[str, Any] | None = None
+    """The training settings; an imported checkpoint has none."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """Counters of the run, such as `optimizer_steps` (Adam's t)."""
+    path: Path | None = None
+    """The file this was read from."""
+    groups: tuple[str, ...] = ()
+    """The groups in that file, whether or not they were read."""
+    parameters: int = 0
+    """The number of values in each of them."""
+
+
+def save_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> Path:
+    """Write `checkpoint` into the run folder `folder`, whole or not at all."""
+    description = json.dumps(
+        {
+            "format_version": FORMAT_VERSION,
+            "written_by": __version__,
+            "spec": checkpoint.spec.to_json(),
+            "step": int(checkpoint.step),
+            "data": checkpoint.data,
+            "config": checkpoint.config,
+            "state": checkpoint.state,
+            "checksums": {group: _checksum(arrays) for group, arrays in checkpoint.tensors.items()},
+        }
+    )
+    metadata = {"flowbits": description, "flowbits_crc32": str(zlib.crc32(description.encode()))}
+    arrays = {
+        f"{group}:{name}": np.asarray(array, order="C")
+        for group, members in checkpoint.tensors.items()
+        for name, array in members.items()
+    }
+    path = Run(folder).checkpoint(checkpoint.step)
+    with atomic(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        try:
+            save_file(arrays, partial, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        partial.chmod(mode)  # safetensors makes files private, whatever the umask
+    return path
+
+
+def find_checkpoint(path: PathLike) -> Path:
+    """`path` if it is a file; otherwise the newest checkpoint of that run or import folder."""
+    path = Path(path)
+    if path.is_file():
+        return path
+    if Path(f"{path}.index").is_file():
+        raise FlowsError(f"{path} is a TensorFlow 1 checkpoint: convert it with `flows import-tf1`")
+    if not path.is_dir():
+        raise FlowsError(f"{path} does not exist: give a checkpoint file or a run folder")
+    found = Run(path).checkpoints() or steps_in(path)
+    if not found:
+        raise FlowsError(f"{path} holds no checkpoint: give the --logdir of a run that has saved one")
+    return found[-1]
+
+
+def read_checkpoint(path: PathLike, groups: Iterable[str] | None = None) -> Checkpoint:
+    """Read and verify a checkpoint: all its tensors, or only those of `groups`."""
+    path = find_checkpoint(path)
+    try:
+        path.open("rb").close()  # safetensors reports every failure to open as a missing file
+        with safe_open(path, framework="np") as file:
+            described = _description(path, file.metadata() or {})
+            stored = described["checksums"]
+            names: dict[str, list[str]] = {group: [] for group in stored}
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                group, _, name = key.partition(":")
+                names[group].append(name)
+            tensors: Tensors = {}
+            for group in stored if groups is None else groups:
+                if group not in stored:
+                    raise FlowsError(f"{path} has no {group!r} weights: it holds {', '.join(stored)}")
+                tensors[group] = {name: file.get_tensor(f"{group}:{name}") for name in names[group]}
+                if _checksum(tensors[group]) != stored[group]:
+                    raise DamagedCheckpoint(path, f"the checksum of its {group} tensors is wrong")
+            first = next(iter(stored), "")
+            shapes = [file.get_slice(f"{first}:{name}").get_shape() for name in names.get(first, [])]
+        return Checkpoint(
+            spec=ModelSpec.from_json(described["spec"]),
+            step=described["step"],
+            tensors=tensors,
+            data=described["data"],
+            config=described["config"],
+            state=described["state"],
+            path=path,
+            groups=tuple(stored),
+            parameters=sum(int(np.prod(shape)) for shape in shapes),
+        )
+    except OSError as error:
+        raise FlowsError(f"cannot read {path}: {error.strerror or error}") from error
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedCheckpoint(path, error) from error
+
+
+def _description(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    if "flowbits" not in metadata:
+        raise DamagedCheckpoint(path, "it has no flowbits metadata")
+    if str(zlib.crc32(metadata["flowbits"].encode())) != metadata.get("flowbits_crc32"):
+        raise DamagedCheckpoint(path, "the checksum of its metadata is wrong")
+    described = json.loads(metadata["flowbits"])
+    if described["format_version"] > FORMAT_VERSION:
+        raise FlowsError(
+            f"{path} has format version {described['format_version']}, and flowbits {__version__} "
+            f"reads up to {FORMAT_VERSION}: upgrade flowbits"
+        )
+    return described
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
+    """CRC-32 over the names, types, shapes and values of `arrays`, in the order of their names."""
+    crc = 0
+    for name in sorted(arrays):
+        array = np.asarray(arrays[name], order="C")
+        crc = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return crc

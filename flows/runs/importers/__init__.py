@@ -1,0 +1,1 @@
+"""Checkpoints of the programs that the published models came with."""

@@ -1,0 +1,249 @@
+import gzip
+import io
+import os
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from flows.errors import FlowsError
+from flows.ingest.prepare import prepare
+from flows.ingest.sources.unpickle import load_arrays
+from tests.ingest.builders import (
+    assert_same,
+    encode,
+    idx,
+    noise,
+    npy,
+    npz,
+    planar,
+    prepared,
+    python2_batch,
+    write_file,
+    write_folder,
+    write_tar,
+    write_zip,
+)
+
+IMAGES = noise(12, (32, 32, 3))
+
+
+def cifar_binary(images, labels=(7,)):
+    return b"".join(bytes(labels) + row.tobytes() for row in planar(images))
+
+
+def cifar_files(write, suffix):
+    files = {f"cifar/data_batch_{n + 1}{suffix}": write(IMAGES[2 * n : 2 * n + 2]) for n in (3, 0, 4, 2, 1)}
+    clutter = {"cifar/batches.meta": pickle.dumps({"label_names": ["cat"]}), "cifar/readme.html": b"<p>"}
+    return files | {f"cifar/test_batch{suffix}": write(IMAGES[10:])} | clutter
+
+
+@pytest.mark.parametrize(("write", "suffix"), [(python2_batch, ""), (cifar_binary, ".bin")])
+def test_cifar10_packed_unpacked_or_both(tmp_path, write, suffix):
+    files = cifar_files(write, suffix)
+    root = write_folder(tmp_path / "root", files)
+    archive = write_tar(root / "cifar.tar.gz", files, "w:gz")
+    for source in (root, archive, root / "cifar", sorted((root / "cifar").iterdir())):
+        for split, rows in [("train", IMAGES[:10]), ("valid", IMAGES[10:])]:
+            out = tmp_path / "x.npy"
+            assert prepare(source, out, split=split)[out]["version"] == "unknown"
+            assert_same(np.load(out), rows)
+    with pytest.raises(FlowsError, match="both splits.*--split train"):
+        prepared(archive)
+    assert_same(prepared(archive, split="all")[0], IMAGES)
+
+
+def test_the_python2_pickle_is_one():
+    assert_same(pickle.loads(python2_batch(IMAGES), encoding="latin-1")["data"], planar(IMAGES))
+
+
+@pytest.mark.parametrize("labels", [(0,), (19, 99)])
+@pytest.mark.parametrize("name", ["train.bin", "renamed"])
+def test_cifar_binary_has_one_or_two_labels(tmp_path, labels, name):
+    assert_same(prepared(write_file(tmp_path / name, cifar_binary(IMAGES, labels)))[0], IMAGES)
+
+
+@pytest.mark.parametrize("suffix", ["", ".npz"])
+def test_chrabaszcz_batches_in_their_zips(tmp_path, suffix):
+    def batch(images, **more):
+        items = {"data": planar(images), "labels": [1] * len(images), **more}
+        return npz(**items) if suffix else pickle.dumps(items, 3)
+
+    batches = {
+        f"train_data_batch_{n + 1}{suffix}": batch(IMAGES[n : n + 1], mean=np.ones(3072)) for n in range(10)
+    }
+    sources = [
+        write_zip(tmp_path / "Imagenet32_train.zip", dict(sorted(batches.items()))),
+        write_zip(tmp_path / "Imagenet32_val.zip", {f"val_data{suffix}": batch(IMAGES[10:])}),
+    ]
+    as_a_shell_lists = sorted(write_folder(tmp_path / "loose", batches).iterdir())
+    for source, split, rows in [
+        (sources, "train", IMAGES[:10]),
+        (sources, "valid", IMAGES[10:]),
+        (as_a_shell_lists, None, IMAGES[:10]),
+    ]:
+        images, record = prepared(source, split=split)
+        assert_same(images, rows)
+        assert (record["version"], record["version_from"]) == ("chrabaszcz", "format")
+
+
+@pytest.mark.parametrize("count", [2, 400])  # held in memory, and passed through the disk
+@pytest.mark.parametrize("protocol", range(6))
+def test_every_pickle_protocol(tmp_path, protocol, count):
+    images = noise(count, (32, 32, 3))
+    items = {
+        b"data": np.asfortranarray(planar(images)),
+        b"labels": list(np.arange(2)),
+        "names": np.array([None]),
+    }
+    assert_same(prepared(write_file(tmp_path / "batch", pickle.dumps(items, protocol)))[0], images)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_a_large_pickle_is_never_held_whole(tmp_path, protocol):
+    images = np.tile(noise(1, (64, 64, 3)), (1500, 1, 1, 1))
+    stream = io.BytesIO(pickle.dumps(images, protocol))
+    tracemalloc.start()
+    try:
+        loaded = load_arrays(stream, tmp_path)["array"]
+        assert tracemalloc.get_traced_memory()[1] < images.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(loaded, images)
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_a_pickle_cannot_run_code(tmp_path, protocol):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    data = pickle.dumps({"data": planar(IMAGES), "labels": np.array([MakesAFolder()])}, protocol)
+    with pytest.raises(FlowsError, match="data_batch_1 is a pickle that would run .*mkdir"):
+        prepared(write_folder(tmp_path / "source", {"data_batch_1": data}))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_mnist_folder_with_labels_and_unpacked_copies(tmp_path):
+    digits = noise(5, (28, 28, 1))
+    files = {"train-images-idx3-ubyte": idx(digits[:3]), "t10k-images-idx3-ubyte": idx(digits[3:])}
+    files["train-labels-idx1-ubyte"] = b"\0\0\x08\x01\0\0\0\3abc"
+    folder = write_folder(
+        tmp_path / "raw", files | {f"{name}.gz": gzip.compress(files[name]) for name in files}
+    )
+    assert_same(prepared(folder, split="train")[0], digits[:3])
+    assert_same(prepared(folder, split="valid")[0], digits[3:])
+
+
+def test_npy_and_npz(tmp_path):
+    assert_same(prepared(write_file(tmp_path / "a", npy(IMAGES.transpose(0, 3, 1, 2) * 1.0)))[0], IMAGES)
+    keras = write_file(
+        tmp_path / "b", npz(np.savez_compressed, x_train=IMAGES, y_train=[1], x_test=IMAGES[:2])
+    )
+    assert_same(prepared(keras, split="valid")[0], IMAGES[:2])
+    with pytest.raises(FlowsError, match="--split or --array-key"):
+        prepared(keras)
+    with pytest.raises(FlowsError, match="--pixel-range unit"):
+        prepared(write_file(tmp_path / "c", npy(IMAGES / 255)))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("data_batch_1", python2_batch(IMAGES)[:-99]),
+        ("data_batch_1", b""),
+        ("data_batch_1.bin", cifar_binary(IMAGES)[:-99]),
+        ("digits", idx(IMAGES[..., 0])[:-99]),
+        ("digits", idx(IMAGES[..., 0]) + b"more"),
+        ("a.npy", npy(IMAGES)[:-99]),
+        ("a.npz", npz(x=IMAGES).replace(IMAGES[-1, -1].tobytes(), bytes(96))),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_a_damaged_file_of_images_stops_the_job(tmp_path, name, data):
+    with pytest.raises(FlowsError, match=f"{name} is.* (damaged|cut off)"):
+        prepared(write_folder(tmp_path / "source", {name: data}), skip_broken=True)
+
+
+@pytest.fixture(scope="module")
+def write_records():
+    from flows.backend import tf
+
+    def feature(value):
+        if isinstance(value, bytes):
+            return tf.train.Feature(bytes_list=tf.train.BytesList(value=[value]))
+        return tf.train.Feature(int64_list=tf.train.Int64List(value=value))
+
+    def write(path, rows, compression=None):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tf.io.TFRecordWriter(str(path), compression) as writer:
+            for row in rows:
+                features = tf.train.Features(feature={key: feature(value) for key, value in row.items()})
+                writer.write(tf.train.Example(features=features).SerializeToString())
+        return path
+
+    return write
+
+
+def test_glows_tfrecords_at_two_sizes(tmp_path, write_records):
+    folder, large = tmp_path / "imagenet-oord", noise(12, (64, 64, 3))
+    for split, rows in [("train", slice(0, 10)), ("validation", slice(10, 12))]:
+        for level, images in [("r05", IMAGES), ("r06", large)]:
+            for shard, part in enumerate(np.split(images[rows], 2)):
+                path = folder / split / f"{split}-{level}-s-{shard:04}-of-0002.tfrecords"
+                write_records(path, [{"shape": x.shape, "data": x.tobytes(), "label": [0]} for x in part])
+    assert_same(prepared(folder, split="train", size="32")[0], IMAGES[:10])
+    images, record = prepared(folder, split="valid", size="64")
+    assert_same(images, large[10:])
+    assert record["version"] == "van-den-oord"
+    for size in (None, "16"):
+        with pytest.raises(FlowsError, match="--size"):
+            prepared(folder, split="train", size=size)
+    assert prepared(path, size="16")[0].shape == (1, 16, 16, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "compression"),
+    [
+        ("downsampled_imagenet", "van-den-oord", None),
+        ("imagenet_resized", "chrabaszcz", None),
+        ("x", "unknown", "GZIP"),
+    ],
+)
+def test_tensorflow_datasets(tmp_path, write_records, name, version, compression):
+    folder = write_folder(tmp_path / "2.0.0", {"dataset_info.json": b"{}"})
+    for split, images in [("train", IMAGES[:10]), ("validation", IMAGES[10:])]:
+        rows = [{"image": encode(image)} for image in images]
+        write_records(folder / f"{name}-{split}.tfrecord-00000-of-00001", rows, compression)
+    images, record = prepared(folder, split="valid")
+    assert_same(images, IMAGES[10:])
+    assert record["version"] == version
+
+
+def test_a_changed_byte_in_a_tfrecord_is_found(tmp_path, write_records):
+    path = write_records(tmp_path / "a", [{"shape": x.shape, "data": x.tobytes()} for x in IMAGES])
+    data = path.read_bytes()
+    with pytest.raises(FlowsError, match="record 3 is damaged"):
+        prepared(write_file(path, data.replace(IMAGES[3, 0].tobytes(), bytes(96))))
+    with pytest.raises(FlowsError, match="cut off"):
+        prepared(write_file(path, data[:-9]))
+
+
+def test_hugging_face_parquet(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    folder = write_folder(tmp_path / "repo", {"README.md": b"# A set"})
+    cells = [{"bytes": encode(image), "path": None} for image in IMAGES]
+    for split, part in [("train", cells[:8] + [None]), ("test", cells[8:10]), ("validation", cells[10:])]:
+        table = arrow.table({"label": range(len(part)), "img": part})
+        parquet.write_table(table, folder / f"{split}-00000-of-00001.parquet", row_group_size=3)
+    assert_same(prepared(folder, split="valid")[0], IMAGES[10:])
+    with pytest.raises(FlowsError, match="row 8 holds no image"):
+        prepared(folder, split="train")
+    assert_same(prepared(folder, split="train", skip_broken=True)[0], IMAGES[:8])
+    parquet.write_table(arrow.table({"a": cells[::-1], "b": cells}), tmp_path / "two")
+    with pytest.raises(FlowsError, match="--array-key"):
+        prepared(tmp_path / "two")
+    assert_same(prepared(tmp_path / "two", array_key="b")[0], IMAGES)
+    with pytest.raises(FlowsError, match="cut off"):
+        prepared(write_file(tmp_path / "cut", (tmp_path / "two").read_bytes()[:-99]))

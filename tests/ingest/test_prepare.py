@@ -1,0 +1,227 @@
+import gzip
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from flows.cli.main import main
+from flows.errors import FlowsError
+from flows.ingest.prepare import prepare
+from tests.helpers import command
+from tests.ingest.builders import (
+    assert_same,
+    encode,
+    noise,
+    npy,
+    pngs,
+    prepared,
+    write_file,
+    write_folder,
+    write_zip,
+)
+
+IMAGES = noise(6)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_folder(tmp_path / "source", pngs(IMAGES))
+
+
+def test_the_command_writes_an_array_and_its_record(source, tmp_path, capsys):
+    out = tmp_path / "new" / "train_8x8.npy"
+    write_folder(source, {"labels.npy": npy(np.eye(64)), "notes.txt": b"hello"})
+    assert main(["prepare", str(source), "--out", str(out), "--data-version", "chrabaszcz"]) == 0
+    printed = capsys.readouterr()
+    assert "6 images of 8x8x3, version chrabaszcz" in printed.out and "passed over 2" in printed.err
+    assert out.read_bytes() == npy(IMAGES)
+    assert sorted(path.name for path in out.parent.iterdir()) == ["train_8x8.npy", "train_8x8.npy.json"]
+    record = json.loads((out.parent / "train_8x8.npy.json").read_text())
+    assert (record["source"], record["count"], record["version_from"]) == (["source"], 6, "declared")
+
+
+def test_help_imports_neither_tensorflow_nor_opencv():
+    code = (
+        "import sys, flows.cli.prepare, flows.data.store; assert not {'tensorflow', 'cv2'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_mixed_sizes_need_a_size_and_only_the_others_change(source, caplog):
+    doubled = IMAGES[0].repeat(2, 0).repeat(2, 1)
+    write_folder(source, {"6.png": encode(np.pad(doubled, [(0, 0), (5, 5), (0, 0)]))})
+    with pytest.raises(FlowsError, match=r"0.png is 8x8, but .*6.png is 16x26; pass --size"):
+        prepared(source)
+    images, record = prepared(source, size=8)
+    assert_same(images, IMAGES[[0, 1, 2, 3, 4, 5, 0]])
+    assert record["resizing"] == {"method": "centre crop, then area resize", "images": 1, "enlarged": 0}
+    assert prepared(source, size="10x12")[0].shape == (7, 10, 12, 3)
+    assert "enlarged 6 image(s)" in caplog.text
+
+
+def test_grey_keeps_one_channel_even_if_saved_as_rgb(tmp_path):
+    grey = IMAGES[..., :1]
+    source = write_folder(tmp_path / "s", pngs(grey) | pngs(grey[:2].repeat(3, 3)))
+    assert_same(prepared(source)[0], grey)
+    assert_same(prepared(source, channels=3)[0], grey.repeat(3, 3))
+    write_folder(source, {"6.png": encode(IMAGES[0])})
+    assert_same(prepared(source)[0], np.concatenate([grey.repeat(3, 3), IMAGES[:1]]))
+    luma = prepared(source, channels=1)[0]
+    assert_same(luma[:6], grey)
+    assert np.abs(luma[6, ..., 0] - np.asarray(Image.fromarray(IMAGES[0]).convert("L"), int)).max() <= 1
+
+
+@pytest.mark.parametrize("data", [b"", b"<html>404</html>", encode(IMAGES[0])[:-30]], ids=len)
+def test_a_broken_image_stops_the_job_and_spares_the_old_output(source, caplog, data):
+    prepared(source)
+    before = {path: path.read_bytes() for path in (source.parent / "out").iterdir()}
+    write_folder(source, {"0.png": data})
+    with pytest.raises(FlowsError, match="source/0.png .*--skip-broken"):
+        prepared(source)
+    assert {path: path.read_bytes() for path in (source.parent / "out").iterdir()} == before
+    images, record = prepared(source, skip_broken=True)
+    assert_same(images, IMAGES[1:])
+    assert record["skipped_broken"] == 1 and "0.png" in caplog.text
+
+
+@pytest.mark.parametrize("holdout", [0.25, 250])
+def test_holdout_is_a_repeatable_random_partition(tmp_path, holdout):
+    images = noise(1000, (32, 32, 3))
+    number = {image.tobytes(): row for row, image in enumerate(images)}
+    source = write_file(tmp_path / "all.npy", npy(images))
+
+    def rows(**flags):
+        records = prepare(source, tmp_path / "train_32x32.npy", holdout=holdout, **flags)
+        assert [path.name for path in records] == ["train_32x32.npy", "valid_32x32.npy"]
+        return [[number[image.tobytes()] for image in np.load(path)] for path in records]
+
+    train, valid = rows()
+    assert len(valid) == 250 and sorted(train + valid) == list(range(1000)) and train == sorted(train)
+    assert 400 < np.mean(valid) < 600
+    assert rows() == [train, valid] != rows(seed=1)
+
+
+def test_split_folders(tmp_path):
+    files = (
+        pngs(IMAGES[:3], "train/{}.png")
+        | pngs(IMAGES[3:5], "val/train/{}.png")
+        | pngs(IMAGES[5:], "test/{}.png")
+    )
+    source = write_folder(tmp_path / "s", files)
+    assert_same(prepared(source, split="train")[0], IMAGES[:3])
+    assert_same(prepared(source, split="valid")[0], IMAGES[3:5])
+    assert_same(prepared(source / "test")[0], IMAGES[5:])
+    with pytest.raises(FlowsError, match="no valid split, only train"):
+        prepared(write_zip(tmp_path / "t.zip", pngs(IMAGES, "train_8x8/{}.png")), split="valid")
+
+
+def test_a_class_called_train_is_not_a_split(tmp_path):
+    files = (
+        pngs(IMAGES[:2], "car/{}.png")
+        | pngs(IMAGES[2:4], "test_tube/{}.png")
+        | pngs(IMAGES[4:], "train/{}.png")
+    )
+    for split in (None, "train"):
+        assert_same(prepared(write_folder(tmp_path / "s", files), split=split)[0], IMAGES)
+
+
+def test_images_are_not_taken_twice(source):
+    for _ in range(2):
+        prepare(source, source / "all.npy")
+        assert_same(np.load(source / "all.npy"), IMAGES)
+    (source / "all.npy").unlink()
+    write_zip(source / "backup.zip", pngs(IMAGES))
+    with pytest.raises(FlowsError, match="backup.zip/0.png hold images in different forms"):
+        prepared(source)
+
+
+def test_sources_keep_the_order_given(tmp_path):
+    first, second = write_file(tmp_path / "b", npy(IMAGES[:2])), write_file(tmp_path / "a", npy(IMAGES[2:]))
+    assert_same(prepared([first, second])[0], IMAGES)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--out x.npy", "at least one source"),
+        ("nowhere --out x.npy", "nowhere does not exist"),
+        ("source ./source --out x.npy", "given twice"),
+        ("notes.txt --out x.npy", "no readable images in notes.txt"),
+        ("source --out data", "ends in .npy"),
+        ("source --out notes.txt/x.npy", "cannot write"),
+        ("a.npy --out a.npy", "would overwrite"),
+        ("source --out x.npy --size 0", "--size 0"),
+        ("source --out x.npy --size 99999", "--size 99999"),
+        ("source --out x.npy --holdout 6", "leaves none"),
+        ("source --out x.npy --holdout 1.5", "--holdout 1.5"),
+        ("source --out x.npy --holdout nan", "--holdout nan"),
+        ("source --out x.npy --valid-out y.npy", "needs --holdout"),
+        ("source --out x.npy --holdout 1 --valid-out x.npy", "would overwrite"),
+        ("source --out x.npy --data-version new", "unknown data version"),
+    ],
+)
+def test_mistakes_are_named_and_change_nothing(source, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(write_folder(tmp_path, {"notes.txt": b"hello", "a.npy": npy(IMAGES)}))
+    before = sorted(tmp_path.rglob("*"))
+    assert main(["prepare", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_full_disk_leaves_nothing(tmp_path):
+    def limit():  # room for the grey pixels on the stage, but not for three copies in the output
+        resource.setrlimit(resource.RLIMIT_FSIZE, (800, 800))
+
+    grey = write_file(tmp_path / "grey.npy", npy(IMAGES[..., 0]))
+    arguments = command("prepare", grey, "--channels", 3, "--out", tmp_path / "out" / "x.npy")
+    done = subprocess.run(
+        arguments,
+        preexec_fn=limit,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+    )
+    assert done.returncode == 1 and "error: cannot write" in done.stderr
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_leaves_nothing(tmp_path, number):
+    large = encode(np.zeros((1500, 1500, 3), np.uint8))
+    source = write_zip(tmp_path / "a.zip", dict.fromkeys(map("{}.png".format, range(600)), large))
+    arguments = command("prepare", source, "--size", 512, "--out", tmp_path / "out" / "x.npy")
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        while not (tmp_path / "out").exists() and process.poll() is None:
+            time.sleep(0.02)
+        time.sleep(0.1)
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode in (130, -signal.SIGKILL)
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_the_published_mnist_file(shared, tmp_path):
+    source = shared / "data/other/mnist-t10k-images-idx3-ubyte.gz"
+    prepare(source, tmp_path / "x.npy", split="valid")
+    expected = np.frombuffer(gzip.decompress(source.read_bytes()), np.uint8, offset=16)
+    assert_same(np.load(tmp_path / "x.npy"), expected.reshape(10_000, 28, 28, 1))
+
+
+def test_original_imagenet_photographs(shared, tmp_path):
+    folder = shared / "data/other/jpeg"
+    prepare(folder, tmp_path / "x.npy", size=32)
+    for actual, path in zip(np.load(tmp_path / "x.npy"), sorted(folder.iterdir()), strict=True):
+        with Image.open(path) as photo:
+            side = min(photo.size)
+            left, top = (photo.width - side) // 2, (photo.height - side) // 2
+            boxed = photo.convert("RGB").resize(
+                (32, 32), Image.Resampling.BOX, (left, top, left + side, top + side)
+            )
+        assert np.abs(actual - np.asarray(boxed, int)).mean() < 1.5
