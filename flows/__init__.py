@@ -21,6 +21,7 @@ _HOMES = {
     "models.bound": ["build_forward"],
     # Writing a flow
     "models.spec": ["ModelSpec"],
+    "models.registry": ["Preset"],
     "models.parts": ["Parts"],
     "models.lifts": ["Lift", "UniformLift", "FlowLift", "GaussianLift"],
     "models.densities": ["Density", "StandardNormal", "StandardLogistic"],

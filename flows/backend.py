@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from flows import machine
+
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -57,9 +59,7 @@ with _silenced(), _without_keras():
 # XLA aborts on a flag that it does not know, so these are set only for the version that they were tuned on.
 # Level 1 nearly halves the time to compile for a CPU at no measurable cost, but would slow a GPU. Asking
 # TensorFlow whether there is one would fix the flags, so this looks for a driver.
-if tf.__version__.startswith("2.22.") and not any(
-    map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg", "/dev/kfd"])
-):
+if tf.__version__.startswith("2.22.") and not machine.has_gpu_driver():
     _tuned = "--xla_cpu_prefer_vector_width=512 --xla_backend_optimization_level=1"
     _given = os.environ.get("XLA_FLAGS", "")
     if _tuned not in _given:
@@ -75,8 +75,7 @@ def configure(cores: int | None = None) -> None:
     global _workers
     if _workers is not None:
         return
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    _workers = 1 if on_gpu() else cores or available or 1
+    _workers = 1 if on_gpu() else cores or len(machine.cores())
     tf.config.experimental.enable_tensor_float_32_execution(False)  # float32 means float32 on GPUs too
     # XLA does the optimising. Grappler would only slow the start, and it turns large sums into temporary
     # variables, which collide when two threads run one graph.

@@ -13,7 +13,7 @@ from flows.data.provenance import version_of
 from flows.data.store import has_split, open_images
 from flows.errors import FlowsError, unknown
 from flows.files import read_json
-from flows.models.presets import PRESETS, resolve_spec
+from flows.models.registry import presets, resolve_spec
 from flows.runs.checkpoints import find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
 from flows.training.settings import GROUP_OF, configure, flatten, recipe
@@ -39,12 +39,12 @@ class Info:
 
 def _describe(what: str | None, arrays: ArrayOptions) -> Facts:
     if what is None:
-        return {name: preset.summary for name, preset in PRESETS.items()}
-    if what in PRESETS:
+        return {name: preset.summary for name, preset in presets().items()}
+    if what in presets():
         return _preset(what, arrays)
     path = Path(what)
     if not path.exists() and what.replace("-", "").isalnum():
-        raise unknown("preset or path", what, PRESETS)
+        raise unknown("preset or path", what, presets())
     is_run = path.is_dir() and ((path / "status.json").exists() or Run(path).checkpoints())
     if is_run or (not path.is_dir() and not _is_array_file(path)):
         return _run(path)
@@ -65,7 +65,7 @@ def _is_array_file(path: Path) -> bool:
 def _preset(name: str, arrays: ArrayOptions) -> Facts:
     from flows.models.model import Model
 
-    preset = PRESETS[name]
+    preset = presets()[name]
     shape = (*arrays.wanted_size, 3) if arrays.wanted_size else preset.shape or (32, 32, 3)
     spec = resolve_spec(name, shape)
     settings = flatten(configure({"model": name}))

@@ -22,9 +22,9 @@ from flows.distributed import Group, job
 from flows.errors import FlowsError
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.scoring import score_all
-from flows.evaluation.sums import bound
 from flows.files import PathLike, write_json
 from flows.models.model import Model
+from flows.models.sums import bound
 from flows.runs.load import Constructor, load_shared
 from flows.using.inputs import Data, chunks, first_rows, open_for
 from flows.using.outputs import check_files, write_columns

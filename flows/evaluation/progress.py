@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from flows.evaluation.sums import SUMS, milestones, no_draws
 from flows.files import atomic
+from flows.models.sums import SUMS, milestones, no_draws
 
 log = logging.getLogger("flows")
 

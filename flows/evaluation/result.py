@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from flows.errors import FlowsError
-from flows.evaluation.sums import TERMS, bound, effective_sample_size, elbo_term
 from flows.files import PathLike, write_json
+from flows.models.sums import TERMS, bound, effective_sample_size, elbo_term
 from flows.using.outputs import write_columns
 
 STILL_FALLING = 1e-4  # bits/dim: the last digit that is printed

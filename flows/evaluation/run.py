@@ -19,10 +19,9 @@ from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.progress import Progress
 from flows.evaluation.result import Evaluation
 from flows.evaluation.scoring import ROUND_SECONDS, score
-from flows.evaluation.sums import milestones
 from flows.files import PathLike
 from flows.models.model import Model
-from flows.models.presets import is_exact
+from flows.models.sums import milestones
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
 from flows.using.inputs import Data, checksums_of, first_rows, open_for
@@ -158,7 +157,7 @@ class Evaluator:
             self.progress.forget()
             starts = self.progress.prepare(self._checksums, iw_samples)
         log.info("evaluating %d images with K = %d", count, iw_samples)
-        if iw_samples > 1 and is_exact(self._model.spec):
+        if iw_samples > 1 and self._model.parts.exact:
             log.info("note: this model's bound is exact, so --iw-samples 1 gives the same figure sooner")
         if reused := int(starts["draws"].sum(dtype=np.int64)):
             log.info("%s", f"reusing {reused:,} of {count * iw_samples:,} draws from {self.progress.path}")

@@ -9,9 +9,9 @@ import numpy as np
 from flows.backend import on_gpu, workers
 from flows.data.store import ImageSet
 from flows.distributed import Group
-from flows.evaluation.sums import add_draws, milestones, no_draws
 from flows.meter import Meter
 from flows.models.model import Model
+from flows.models.sums import add_draws, milestones, no_draws
 
 ROUND_SECONDS = 8.0
 Update = tuple[np.ndarray, np.ndarray]

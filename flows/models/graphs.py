@@ -10,7 +10,7 @@ from flows.backend import tf
 from flows.errors import FlowsError, unknown
 from flows.models.bound import Forward, build_forward, build_inverse
 from flows.models.parts import Parts
-from flows.models.presets import PRESETS, Constructor, find_constructor
+from flows.models.registry import Constructor, find_preset, presets
 from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.layout import Layout, bind
@@ -34,7 +34,7 @@ class ModelGraphs:
     ) -> None:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
-        if flow_constructor is None and spec.name not in PRESETS:
+        if flow_constructor is None and spec.name not in presets():
             raise FlowsError(
                 f"this model was made by {spec.name!r}, and a checkpoint never imports code: name the "
                 "constructor again, with --model module:function or flow_constructor="
@@ -43,7 +43,7 @@ class ModelGraphs:
         self.spec, self.precision = spec, precision
         self.shape, self.levels, self.dims = spec.shape, spec.levels, math.prod(spec.shape)
         self.dtype = tf.float64 if precision == "float64" else tf.float32
-        self.parts = Parts.of((flow_constructor or find_constructor(spec.name))(spec))
+        self.parts = Parts.of((flow_constructor or find_preset(spec.name))(spec))
         self.parts.build(self.shape, self.levels)
         self.noise_shapes, self.latent_size = self.parts.noise_shapes, self.parts.latent_size
         self.layout = Layout(self.parts)
@@ -52,7 +52,7 @@ class ModelGraphs:
                 f"{self.layout.size:,} parameters are past the limit of {MAX_PARAMETERS:,}: "
                 "lower --filters or --blocks"
             )
-        self.xla = PRESETS[spec.name].xla if spec.name in PRESETS else "blocks"
+        self.xla = self.parts.xla
         self.one_program = self.xla == "whole"
         tile = GPU_TILE if backend.on_gpu() else CPU_TILES[self.xla]
         self.micro_batch = max(1, min(256, tile // (self.shape[0] * self.shape[1] * (spec.filters or 32))))

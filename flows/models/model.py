@@ -11,12 +11,12 @@ import numpy as np
 from flows import seeds
 from flows.backend import tf
 from flows.errors import FlowsError
+from flows.models import sums
 from flows.models.batching import Graph, map_rows
 from flows.models.bound import Terms, check_noise, dequant_context, draw_noise
 from flows.models.graphs import ModelGraphs
-from flows.models.importance import RunningLogMeanExp
 from flows.models.lifts import UniformLift
-from flows.models.presets import Constructor
+from flows.models.registry import Constructor
 from flows.models.spec import ModelSpec
 
 IMAGES_AT_ONCE = 64  # whose contexts are held in memory together
@@ -141,11 +141,13 @@ class Model(ModelGraphs):
         if iw_samples < 1:
             raise FlowsError(f"iw_samples must be at least 1, not {iw_samples}")
         levels = self.to_levels(images)
-        bound = RunningLogMeanExp(len(levels))
+        records = sums.no_draws(len(levels))
         for start in range(0, iw_samples, DRAWS_AT_ONCE):
             draws = range(start, min(start + DRAWS_AT_ONCE, iw_samples))
-            bound.add(self.draw_terms(levels, np.arange(len(levels)), draws, seed).log_weight)
-        return -bound.value / (self.dims * math.log(2))
+            records = sums.add_draws(records, self.draw_terms(levels, np.arange(len(levels)), draws, seed))[
+                :, -1
+            ]
+        return sums.bound(records, self.dims)
 
     def base_noise(self, numbers: Any, seed: int) -> np.ndarray:
         """The latent [N, latent_size] of each sample number, at temperature 1."""

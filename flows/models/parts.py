@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Shapes, Value
@@ -11,13 +11,19 @@ from flows.errors import FlowsError
 from flows.models.densities import Density, StandardNormal
 from flows.models.lifts import GaussianLift, Lift, UniformLift
 from flows.nn.module import Module, Shape
+from flows.settings import convert
+
+Xla = Literal["blocks", "whole", "none"]
 
 
 class Parts(Module):
-    """What a flow constructor returns when it also replaces the preprocessing or the base density.
+    """What a flow constructor returns when it has more to say than its three flows.
 
     It unpacks as the plain `(dequant_flow, flow, posterior_flow)`. The defaults are uniform dequantization,
     no augmentation, `Logit(levels)` and a standard normal.
+
+    `exact` says that log w is the log-probability itself, whatever the noise, so that one draw is enough.
+    `xla` says what is compiled: each distinct block, the whole of a small model, or nothing, to start soon.
     """
 
     def __init__(
@@ -28,6 +34,8 @@ class Parts(Module):
         *,
         preprocess: Bijection | None = None,
         base: Density | None = None,
+        exact: bool = False,
+        xla: Xla = "blocks",
     ) -> None:
         super().__init__()
         for name, part, kind in [
@@ -43,6 +51,7 @@ class Parts(Module):
         self.dequant_flow = dequant_flow or UniformLift()
         self.flow, self.posterior_flow = flow, posterior_flow
         self._preprocess, self.base = preprocess, base or StandardNormal()
+        self.exact, self.xla = exact, convert("xla", xla, Xla)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.dequant_flow, self.flow, self.posterior_flow))

@@ -1,76 +1,46 @@
 """What a flow constructor is told: image shape, levels and settings. Stored with every checkpoint."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from flows.errors import FlowsError, unknown
+from annotated_types import Interval
 
-Dequantizer = Literal["uniform", "variational"]
-Posterior = Literal["flow", "gaussian"]
-CouplingKind = Literal["mixture", "affine", "spline"]
-Split = Literal["stripes", "checkerboard"]
-
-RANGES = {
-    "bits": (1, 8),
-    "filters": (1, 8192),
-    "blocks": (1, 256),
-    "components": (1, 1024),
-    "steps_per_level": (1, 256),
-    "scales": (1, 10),
-    "patch": (1, 64),
-    "extra_dims": (0, 64),
-}
-CHOICES: dict[str, Any] = {
-    "dequantizer": Dequantizer,
-    "posterior": Posterior,
-    "coupling": CouplingKind,
-    "split": Split,
-}
+from flows.errors import FlowsError
+from flows.settings import Checked
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelSettings:
+class ModelSettings(Checked):
     """Changes to a preset. None keeps the preset's value."""
 
-    bits: int | None = None
+    bits: Annotated[int, Interval(ge=1, le=8)] | None = None
     """Bits per channel that the model sees; 8-bit files are reduced as they are read."""
-    filters: int | None = None
+    filters: Annotated[int, Interval(ge=1, le=8192)] | None = None
     """Width of the networks."""
-    blocks: int | None = None
+    blocks: Annotated[int, Interval(ge=1, le=256)] | None = None
     """Depth of each network in the main flow."""
-    components: int | None = None
+    components: Annotated[int, Interval(ge=1, le=1024)] | None = None
     """Mixture components, or spline bins."""
-    dropout_p: float | None = None
+    dropout_p: Annotated[float, Interval(ge=0, lt=1)] | None = None
     """Dropout probability in training."""
-    dequantizer: Dequantizer | None = None
+    dequantizer: Literal["uniform", "variational"] | None = None
     """How noise is added to pixels: uniformly, or by a learned flow."""
-    extra_dims: int | None = None
+    extra_dims: Annotated[int, Interval(ge=0, le=64)] | None = None
     """Channels of augmentation, as in VFlow; 0 for none."""
-    posterior: Posterior | None = None
+    posterior: Literal["flow", "gaussian"] | None = None
     """The distribution of the extra channels."""
-    coupling: CouplingKind | None = None
+    coupling: Literal["mixture", "affine", "spline"] | None = None
     """The elementwise map of the couplings."""
-    split: Split | None = None
+    split: Literal["stripes", "checkerboard"] | None = None
     """How couplings split positions: by columns, or as a true checkerboard."""
     attention: bool | None = None
     """Whether Flow++ and VFlow networks have their attention layers."""
-    steps_per_level: int | None = None
+    steps_per_level: Annotated[int, Interval(ge=1, le=256)] | None = None
     """Flow steps at each scale (realnvp, glow), or autoregressive blocks (tarflow)."""
-    scales: int | None = None
+    scales: Annotated[int, Interval(ge=1, le=10)] | None = None
     """Resolutions of a multi-scale flow, where the image size allows as many."""
-    patch: int | None = None
+    patch: Annotated[int, Interval(ge=1, le=64)] | None = None
     """Side of tarflow's patches."""
-
-    def __post_init__(self) -> None:
-        for name, (low, high) in RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not (type(value) is int and low <= value <= high):
-                raise FlowsError(f"{flag(name)} must be a whole number from {low} to {high}, not {value!r}")
-        for name, kind in CHOICES.items():
-            if getattr(self, name) not in (None, *kind.__args__):
-                raise unknown(flag(name), str(getattr(self, name)), kind.__args__)
-        if self.dropout_p is not None and not 0 <= self.dropout_p < 1:
-            raise FlowsError(f"--dropout-p must be at least 0 and below 1, not {self.dropout_p}")
 
     def given(self) -> dict[str, Any]:
         """The settings that are not None."""
@@ -101,7 +71,3 @@ class ModelSpec(ModelSettings):
             return cls(**{**stored, "shape": (height, width, channels)})
         except (KeyError, TypeError, ValueError) as error:
             raise FlowsError(f"this version cannot read the model's description ({error})") from error
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

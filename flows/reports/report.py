@@ -22,7 +22,7 @@ from flows.evaluation.result import SavedEvaluation, read_evaluation
 from flows.evaluation.run import Evaluator
 from flows.files import write_text
 from flows.models.model import Model
-from flows.models.presets import PRESETS
+from flows.models.registry import presets
 from flows.reports import charts
 from flows.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
@@ -61,7 +61,7 @@ def write_report(
     check_files({"--out": out}, [stored.path, saved.path if saved else None, data])
     gaps: list[str] = []
     model, weights = None, saved.fields["weights"] if saved else "ema"
-    if flow_constructor or stored.spec.name in PRESETS:
+    if flow_constructor or stored.spec.name in presets():
         model = load(stored.path or run, weights, flow_constructor)
     else:
         gaps.append("no samples: this model is not a preset, so give --model module:function")

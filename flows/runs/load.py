@@ -9,7 +9,7 @@ import numpy as np
 from flows.errors import FlowsError, unknown
 from flows.files import PathLike
 from flows.models.model import Model
-from flows.models.presets import PRESETS, find_constructor
+from flows.models.registry import find_preset, presets
 from flows.runs.checkpoints import Checkpoint, read_checkpoint
 
 if TYPE_CHECKING:
@@ -79,12 +79,12 @@ def build_model(stored: Checkpoint, flow_constructor: Constructor, precision: st
     """The model that `stored` describes, without weights."""
     name = stored.spec.name
     if isinstance(flow_constructor, str):
-        if flow_constructor in PRESETS and flow_constructor != name:
+        if flow_constructor in presets() and flow_constructor != name:
             raise FlowsError(
                 f"{stored.path} holds the model {name!r}, not {flow_constructor!r}: drop --model"
             )
-        flow_constructor = find_constructor(flow_constructor)
-    if flow_constructor is None and name not in PRESETS:
+        flow_constructor = find_preset(flow_constructor)
+    if flow_constructor is None and name not in presets():
         raise FlowsError(
             f"{stored.path} holds the model {name!r}, which is not a preset: "
             "name its constructor with --model module:function (flow_constructor= in Python)"

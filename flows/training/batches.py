@@ -9,7 +9,7 @@ import numpy as np
 
 from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError
-from flows.models.presets import PRESETS
+from flows.models.registry import presets
 from flows.training.config import TrainConfig
 
 _ORDER, _INIT = range(2)  # keys that keep the random streams apart
@@ -32,7 +32,7 @@ def open_datasets(config: TrainConfig, shape: tuple[int, int, int] | None) -> Da
     """`shape` is the model's, if it has one already."""
     inputs, options = config.inputs, config.arrays
     assert inputs.data is not None
-    preset = PRESETS.get(config.model or "")
+    preset = presets().get(config.model or "")
     if preset and preset.shape and not (shape or options.wanted_size) and inputs.data.is_dir():
         own_size = dataclasses.replace(options, size="x".join(map(str, preset.shape[:2])))
         if any(inputs.data.glob(f"train_{own_size.size}.np[yz]")):  # settles a folder of several sizes

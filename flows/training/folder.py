@@ -16,10 +16,10 @@ from typing import Any
 from flows.data.store import same_data
 from flows.errors import FlowsError
 from flows.files import read_json, write_json, write_text
-from flows.models.spec import flag
 from flows.runs.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint, save_checkpoint
 from flows.runs.layout import Run, step_of
 from flows.runs.mirror import Mirror
+from flows.settings import flag
 from flows.training.settings import GROUP_OF
 from flows.training.state import State
 

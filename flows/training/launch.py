@@ -16,7 +16,7 @@ from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.result import Evaluation
 from flows.evaluation.run import Evaluator
 from flows.models.model import Model
-from flows.models.presets import PRESETS, find_constructor, resolve_spec
+from flows.models.registry import find_preset, presets, resolve_spec
 from flows.models.spec import ModelSpec
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.layout import Run
@@ -115,7 +115,7 @@ class Launch:
     ) -> Trainer:
         inherited = self.group.on_chief(lambda: _inherited_spec(settings, stored))
         if inherited and "model" not in settings:
-            if inherited.name not in PRESETS:  # a name from a file is never imported
+            if inherited.name not in presets():  # a name from a file is never imported
                 raise FlowsError(
                     f"the checkpoint holds the model {inherited.name!r}, which is not a preset: "
                     "name its constructor with --model module:function"
@@ -138,7 +138,7 @@ class Launch:
         return Trainer(config, description, model, datasets, folder, self.group, self.signals, started)
 
     def _constructor(self, spec: ModelSpec) -> Callable | None:
-        return self.flow_constructor or (None if spec.name in PRESETS else find_constructor(spec.name))
+        return self.flow_constructor or (None if spec.name in presets() else find_preset(spec.name))
 
     def _train(self, trainer: Trainer) -> TrainResult:
         config, logdir = trainer.config, trainer.folder.path
@@ -208,7 +208,7 @@ def _spec(config: TrainConfig, datasets: Datasets, inherited: ModelSpec | None) 
     assert config.model is not None
     # A constructor of the user's own may have moved to another module since the checkpoint was made.
     same_model = inherited and (
-        inherited.name == config.model or not {inherited.name, config.model} & set(PRESETS)
+        inherited.name == config.model or not {inherited.name, config.model} & set(presets())
     )
     if inherited and same_model:
         given = dataclasses.replace(given, **inherited.given() | given.given())

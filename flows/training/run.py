@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from flows.distributed import ClusterOptions, StopSignals, job
 from flows.errors import FlowsError, unknown
 from flows.files import PathLike
-from flows.models.presets import DEFAULT_PRESET, PRESETS, constructor_name
+from flows.models.registry import DEFAULT_PRESET, presets
+from flows.settings import function_name
 from flows.training.console import transcript
 from flows.training.hooks import as_hooks
 from flows.training.result import TrainResult
@@ -49,7 +50,7 @@ def train(
     settings = gather_settings(config, settings | {"hooks": hooks, "stages": stages})
     user_hooks, stage_list = as_hooks(settings.pop("hooks", [])), settings.pop("stages", [])
     if flow_constructor is not None:
-        name = flow_constructor if isinstance(flow_constructor, str) else constructor_name(flow_constructor)
+        name = flow_constructor if isinstance(flow_constructor, str) else function_name(flow_constructor)
         if settings.setdefault("model", name) != name:
             raise FlowsError("model and flow_constructor both name the model: drop one")
     if not any(name in settings for name in _SOURCES):
@@ -110,7 +111,7 @@ def _plan_stages(base: Settings, stages: object) -> list[Settings]:
             settings["iw_samples"] = 0  # the test images are for the final result
         if number > 1:
             settings["init_from"] = base.get("logdir")  # narrowed to one checkpoint when its turn comes
-            if "restore_checkpoint" in base and base.get("model") in PRESETS:
+            if "restore_checkpoint" in base and base.get("model") in presets():
                 del settings["model"]  # so that the sizes of that checkpoint carry on
         plan.append(override(settings, changes))
     return plan

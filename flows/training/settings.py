@@ -15,15 +15,15 @@ from typing import Any, Literal
 from flows.errors import FlowsError, unknown
 from flows.evaluation.options import MAX_IW_SAMPLES
 from flows.files import PathLike
-from flows.models.presets import PRESETS, constructor_name
-from flows.models.spec import flag
+from flows.models.registry import presets
+from flows.settings import flag, function_name
 from flows.training.config import TrainConfig
-from flows.training.recipes import DEFAULT_STEPS, RECIPES
 from flows.training.schedules import check_schedule
 
 Settings = dict[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
+DEFAULT_STEPS = 10_000
 MAX_BATCH = 1 << 20
 
 _TOP = typing.get_type_hints(TrainConfig)
@@ -98,7 +98,7 @@ def override(base: Settings, changes: Settings) -> Settings:
 
 
 def recipe(model: str) -> Settings:
-    return {"steps": DEFAULT_STEPS} | RECIPES.get(model, {})
+    return {"steps": DEFAULT_STEPS} | dict(presets()[model].recipe if model in presets() else {})
 
 
 def configure(settings: Settings) -> TrainConfig:
@@ -127,7 +127,7 @@ def flatten(config: TrainConfig) -> Settings:
             return list(value)
         if isinstance(value, Path):
             return os.path.abspath(value)
-        return constructor_name(value) if callable(value) else value
+        return function_name(value) if callable(value) else value
 
     return {name: plain(value_of(config, name)) for name in _TYPES}
 
@@ -156,8 +156,8 @@ def check_early(settings: Settings) -> None:
     if "logdir" not in settings:
         raise FlowsError("give --logdir: the folder for this run's checkpoints and logs")
     if "model" in settings:  # otherwise a checkpoint names it, and with it the defaults
-        if ":" not in settings["model"] and settings["model"] not in PRESETS:
-            raise unknown("--model", settings["model"], PRESETS)
+        if ":" not in settings["model"] and settings["model"] not in presets():
+            raise unknown("--model", settings["model"], presets())
         configure({name: value for name, value in settings.items() if name in _TYPES})
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from flows.backend import tf
-from flows.bijections.autoregressive import TransformerAffine
-from flows.nn.causal import PixelNetwork
+from flows.families.swift import PixelNetwork
+from flows.families.tarflow import TransformerAffine
 from flows.nn.layout import bind
 from flows.nn.views import WholeImages
 

@@ -5,11 +5,11 @@ import pytest
 
 import flows as f
 from flows.backend import tf
-from flows.bijections.autoregressive import TransformerAffine
 from flows.bijections.coupling import Conditional
 from flows.bijections.partitions import Reverse
-from flows.bijections.wavefront import PixelAutoregressive
-from flows.models.presets import find_constructor, resolve_spec
+from flows.families.swift import PixelAutoregressive
+from flows.families.tarflow import TransformerAffine
+from flows.models.registry import find_preset, resolve_spec
 from flows.models.spec import ModelSettings
 from flows.testing import check_bijection
 
@@ -60,7 +60,7 @@ def test_bijection(name):
 )
 def test_flow_of_a_family(preset, settings):
     spec = resolve_spec(preset, (4, 8, 1), ModelSettings(filters=8, blocks=1, **settings))
-    _, flow, _ = find_constructor(preset)(spec)
+    _, flow, _ = find_preset(preset)(spec)
     check_bijection(flow, spec.shape, perturbation=0.01)
 
 

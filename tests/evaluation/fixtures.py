@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from flows.models.model import Model
-from flows.models.presets import resolve_spec
+from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
 from flows.runs.checkpoints import Checkpoint, save_checkpoint
 from tests.evaluation.toys import noise_images, save_bell

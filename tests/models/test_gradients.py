@@ -6,7 +6,7 @@ import pytest
 from flows import Model
 from flows.backend import tf
 from flows.models.bound import training_noise
-from flows.models.presets import resolve_spec
+from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
 from flows.nn import scope
 from flows.training.gradients import Gradients

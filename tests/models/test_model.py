@@ -4,7 +4,7 @@ import pytest
 import flows
 from flows import FlowsError, Model
 from flows.models.graphs import ModelGraphs
-from flows.models.presets import PRESETS, find_constructor, resolve_spec
+from flows.models.registry import find_preset, presets, resolve_spec
 from flows.models.spec import ModelSettings
 from tests.helpers import smooth_images
 
@@ -35,7 +35,7 @@ def model():
     ],
 )
 def test_published_parameter_counts(preset, count):
-    assert ModelGraphs(resolve_spec(preset, PRESETS[preset].shape)).layout.size == count
+    assert ModelGraphs(resolve_spec(preset, presets()[preset].shape)).layout.size == count
 
 
 def test_compiled_scoring_equals_plain_build_forward(model):
@@ -111,7 +111,7 @@ def test_the_first_non_finite_layer_is_named():
         (lambda m: make("flowpp-tiny", bits=9), "--bits"),
         (lambda m: make("flowp-tiny"), "did you mean 'flowpp-tiny'"),
         (lambda m: make("os:system"), "never imports"),
-        (lambda m: find_constructor("no_such_module:f"), "no_such_module"),
+        (lambda m: find_preset("no_such_module:f"), "no_such_module"),
     ],
 )
 def test_mistakes_are_named(model, call, message):

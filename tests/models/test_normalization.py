@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 import flows as f
 from flows.backend import tf
-from flows.models.presets import resolve_spec
+from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
 from flows.training.gradients import Gradients
 

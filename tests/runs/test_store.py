@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from flows.errors import FlowsError
 from flows.models.model import Model
-from flows.models.presets import resolve_spec
+from flows.models.registry import resolve_spec
 from flows.runs import checkpoints as store
 from flows.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, save_checkpoint
 from flows.runs.layout import Run

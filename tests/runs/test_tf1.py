@@ -7,13 +7,13 @@ import flows
 from flows.backend import tf
 from flows.cli.main import main
 from flows.models.graphs import ModelGraphs
-from flows.models.presets import PRESETS, resolve_spec
+from flows.models.registry import presets, resolve_spec
 from flows.models.spec import ModelSettings
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.importers.tf1 import SUFFIXES
 from flows.runs.importers.tf1_names import variable_names
 
-PUBLISHED = [name for name, preset in PRESETS.items() if preset.shape]
+PUBLISHED = [name for name, preset in presets().items() if preset.shape]
 
 
 def hint(preset):
@@ -57,7 +57,7 @@ def test_agrees_with_the_authors_program(preset, shared, tmp_path):
 def variables(preset, adam=False, **sizes):
     """Random values under the authors' names, at sizes other than those of their sample checkpoints."""
     settings = ModelSettings(**({"filters": 4, "blocks": 3, "components": 2} | sizes))
-    model = ModelGraphs(resolve_spec(preset, PRESETS[preset].shape, settings))
+    model = ModelGraphs(resolve_spec(preset, presets()[preset].shape, settings))
     names, unused = variable_names(model)
     rng = np.random.default_rng(0)
     found = {

@@ -7,10 +7,9 @@ import pytest
 
 from flows.cli.main import main
 from flows.errors import FlowsError
-from flows.models.presets import PRESETS
+from flows.models.registry import presets
 from flows.training.batches import open_datasets
 from flows.training.config import Inputs, TrainConfig
-from flows.training.recipes import RECIPES
 from flows.training.run import gather_settings, train
 from flows.training.settings import checked, configure, flatten
 from tests.helpers import write_dataset
@@ -21,9 +20,9 @@ def test_every_setting_has_a_name_of_its_own():
     assert len(flatten(TrainConfig())) == sum(len(v) if isinstance(v, dict) else 1 for v in values)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", presets())
 def test_every_preset_has_a_valid_recipe_and_a_length(preset):
-    assert configure(checked(RECIPES[preset]) | {"model": preset}).limits.steps > 0
+    assert configure(checked(presets()[preset]) | {"model": preset}).limits.steps > 0
     assert configure({"model": preset, "minutes": 1.0}).limits.steps is None
 
 

@@ -12,7 +12,7 @@ from flows.data.provenance import declared_identity
 from flows.errors import FlowsError, unknown
 from flows.files import PathLike
 from flows.models.graphs import ModelGraphs
-from flows.models.presets import PRESETS, resolve_spec
+from flows.models.registry import presets, resolve_spec
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.runs.checkpoints import Checkpoint, save_checkpoint
 from flows.runs.importers.tf1_names import variable_names
@@ -147,7 +147,7 @@ def _spec(shapes: Shapes, preset: str | None) -> ModelSpec:
     settings = ModelSettings(
         filters=filters, blocks=blocks, components=(outputs // half - 2) // 3, extra_dims=extra_dims
     )
-    shape = PRESETS[name].shape
+    shape = presets()[name].shape
     assert shape
     return resolve_spec(name, shape, settings)
 
@@ -158,10 +158,10 @@ def _preset(shapes: Shapes, given: str | None) -> str:
 
     family = "vflow" if has("^(q_context_proc|context_proc_1)/") else "flowpp"
     data = "cifar10" if has("/proj_in/") else "imagenet32" if has("/V$") else "imagenet64"
-    fitting = [name for name in PRESETS if name.startswith(f"{family}-{data}")]
+    fitting = [name for name in presets() if name.startswith(f"{family}-{data}")]
     if given is None and len(fitting) > 1:
         raise FlowsError(f"it cannot say how many bits it models: add --model {' or --model '.join(fitting)}")
-    if given is not None and given not in PRESETS:
+    if given is not None and given not in presets():
         raise unknown("model", given, fitting)
     if given is not None and given not in fitting:
         raise FlowsError(f"its variables are those of {' or '.join(fitting)}, not of --model {given}")

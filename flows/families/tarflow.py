@@ -1,13 +1,75 @@
-"""A causal pre-norm transformer for whole sequences, or a token at a time with a key-value cache."""
+"""TarFlow (Zhai et al. 2024, arXiv 2412.06329): autoregressive blocks over patches, in alternating order.
+
+Each block is an affine map whose shifts and scales come from a causal transformer.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 from flows.backend import tf
+from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, per_image, total
+from flows.bijections.partitions import Reverse, Squeeze
+from flows.bijections.pixels import Rescale
 from flows.errors import FlowsError
+from flows.families import common
+from flows.models.parts import Parts
+from flows.models.registry import Preset
+from flows.models.spec import ModelSpec
 from flows.nn.attention import attend, check_positions
 from flows.nn.dropout import Dropout
 from flows.nn.layers import LayerNorm, Linear
-from flows.nn.module import Module, constant, normal
+from flows.nn.module import Module, Shape, constant, normal
+from flows.nn.reuse import reusable
+
+
+def construct(spec: ModelSpec) -> Parts:
+    assert spec.patch and spec.filters and spec.blocks and spec.steps_per_level
+    parts: dict[str, Bijection] = {"patches": Squeeze(spec.patch)}
+    for number in range(spec.steps_per_level):
+        if number:
+            parts[f"reverse{number}"] = Reverse()
+        parts[f"block{number}"] = TransformerAffine(spec.filters, spec.blocks, spec.dropout_p or 0.0)
+    dequant_flow, posterior_flow = common.small_lifts(spec)
+    return Parts(dequant_flow, Chain((), **parts), posterior_flow, preprocess=Rescale(spec.levels))
+
+
+class TransformerAffine(Bijection):
+    """z_t = (x_t - b_t) exp(-a_t) over positions in raster order; a transformer makes a_t, b_t from x_<t."""
+
+    def __init__(self, width: int, layers: int, dropout_p: float = 0.0) -> None:
+        super().__init__()
+        self.sizes = width, layers, dropout_p
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        height, width, channels = shape
+        self.tokens = height * width, channels
+        self.network = self.child(
+            "net", CausalTransformer(height * width, channels, 2 * channels, *self.sizes)
+        )
+        return shape
+
+    @reusable
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        tokens = tf.reshape(x, [-1, *self.tokens])
+        shifted = tf.pad(self.network(tokens)[:, :-1], [[0, 0], [1, 0], [0, 0]])
+        a, b = tf.split(shifted, 2, -1)
+        return tf.reshape((tokens - b) * tf.exp(-a), [-1, *x.shape[1:]]), -total(a)
+
+    @reusable
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        """One position at a time, each overwriting its z with its x."""
+
+        def advance(t: tf.Tensor, tokens: tf.Tensor, logdet: tf.Tensor, cache: Any) -> tuple[Any, ...]:
+            h, cache = self.network.step(tf.gather(tokens, t), t, cache)
+            a, b = tf.split(h, 2, -1)
+            x = tf.gather(tokens, t + 1) * tf.exp(a) + b
+            return t + 1, tf.tensor_scatter_nd_update(tokens, [[t + 1]], x[None]), logdet + total(a), cache
+
+        tokens = tf.transpose(tf.reshape(y, [-1, *self.tokens]), [1, 0, 2])
+        start = tf.constant(0), tokens, per_image(y), self.network.empty_cache(tf.shape(y)[0], y.dtype)
+        _, tokens, logdet, _ = tf.while_loop(lambda t, *_: t < self.tokens[0] - 1, advance, start)
+        return tf.reshape(tf.transpose(tokens, [1, 0, 2]), [-1, *y.shape[1:]]), logdet
+
 
 HEAD_WIDTH = 64
 
@@ -80,3 +142,21 @@ class CausalTransformer(Module):
         for layer in self.layers:
             h = layer(h, attention)
         return self.last(h), updated
+
+
+# Optimiser, batch and rate are those of the paper; the length and the warm-up are ours.
+_ADAMW: dict[str, Any] = dict(optimizer="adamw", beta2=0.95, weight_decay=1e-4, lr_schedule="cosine")
+PRESETS = {
+    "tarflow": Preset(
+        construct,
+        "TarFlow, a transformer autoregressive flow",
+        common.settings(filters=768, blocks=8, steps_per_level=8, patch=2),
+        _ADAMW | common.epochs(200, common.IMAGENET, 256) | dict(lr=1e-4, warmup_steps=5000),
+    ),
+    "tarflow-tiny": Preset(
+        construct,
+        "a small TarFlow",
+        common.settings(filters=64, blocks=2, steps_per_level=4, patch=2),
+        common.TINY_RECIPE | _ADAMW,
+    ),
+}

@@ -1,8 +1,8 @@
 import numpy as np
 from scipy.special import logsumexp
 
-from flows.evaluation.sums import add_draws, bound, effective_sample_size, elbo_term, milestones, no_draws
 from flows.models.bound import Terms
+from flows.models.sums import add_draws, bound, effective_sample_size, elbo_term, milestones, no_draws
 
 
 def test_records_follow_the_formulas_however_the_draws_are_cut():

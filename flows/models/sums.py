@@ -8,7 +8,7 @@ Draws are added one by one in float64, so a record does not depend on how they w
 """
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -57,14 +57,19 @@ def milestones(iw_samples: int) -> list[int]:
     return sorted({2**power for power in range(iw_samples.bit_length())} | {iw_samples})
 
 
+def in_bits(nats: Any, dims: int) -> Any:
+    """Nats for a whole image of `dims` values, as bits for each."""
+    return nats / (dims * math.log(2))
+
+
 def bound(sums: np.ndarray, dims: int) -> np.ndarray:
     """The importance-weighted bound, in bits/dim."""
-    return (np.log(sums["draws"]) - sums["log_sum"]) / (dims * math.log(2))
+    return in_bits(np.log(sums["draws"]) - sums["log_sum"], dims)
 
 
 def elbo_term(sums: np.ndarray, term: str, dims: int) -> np.ndarray:
     """One of the `TERMS` of the ELBO, averaged over the draws, in bits/dim."""
-    return 0.0 - sums[term] / sums["draws"] / (dims * math.log(2))  # never -0.0
+    return 0.0 - in_bits(sums[term] / sums["draws"], dims)  # never -0.0
 
 
 def effective_sample_size(sums: np.ndarray) -> np.ndarray:

@@ -1,0 +1,86 @@
+"""What any family may be asked for: a kind of coupling or split, a learned dequantizer, extra channels."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from flows.bijections.base import Bijection, Chain, Parallel
+from flows.bijections.coupling import Affine, Conditioner, Coupling, Elementwise, stage
+from flows.bijections.linear import Norm, Pointwise
+from flows.bijections.mixture import LogisticMixture
+from flows.bijections.partitions import Checkerboard, Partition, Stripes, Swap
+from flows.bijections.spline import Spline
+from flows.models.lifts import FlowLift, GaussianLift, Lift, UniformLift
+from flows.models.spec import ModelSettings, ModelSpec
+from flows.nn.gated import ContextNetwork, GatedStyle
+
+IMAGENET = 1_281_149  # training images
+
+# A constant rate does not depend on the run's length, so extending such a run equals a longer one.
+TINY_RECIPE = dict(steps=1000, total_bs=16, lr=2e-3, warmup_steps=20, steps_per_log=20, steps_per_val=200)
+CLASSIC_RECIPE = dict(steps=200_000, total_bs=64, init_bs=256, lr=1e-3, warmup_steps=500)
+
+
+def epochs(count: int, images: int, total_bs: int) -> dict[str, Any]:
+    """The part of a recipe that sets the batch, and the length in steps."""
+    return dict(total_bs=total_bs, init_bs=total_bs, steps=math.ceil(count * images / total_bs))
+
+
+def settings(**own: Any) -> ModelSettings:
+    """A family's `own` settings with their defaults, beside those that all families take."""
+    shared: dict[str, Any] = dict(
+        bits=8, dropout_p=0.0, dequantizer="uniform", extra_dims=0, posterior="flow"
+    )
+    return ModelSettings(**shared | own)
+
+
+def partition(spec: ModelSpec) -> Callable[[], Partition]:
+    return Checkerboard if spec.split == "checkerboard" else Stripes
+
+
+def elementwise(spec: ModelSpec, margin: float = 0.0) -> Elementwise:
+    if spec.coupling == "affine":
+        return Affine()
+    assert spec.components
+    return Spline(spec.components) if spec.coupling == "spline" else LogisticMixture(spec.components, margin)
+
+
+def pair_step(conditioner: Conditioner, map: Elementwise, pointwise_noise: float | None = None) -> Chain:
+    """On the pair [a, b]: normalise each, mix the channels of each if asked, map b given a, and swap."""
+    parts: dict[str, Bijection] = {"norm": Parallel([Norm(), Norm()])}
+    if pointwise_noise:
+        parts["pointwise"] = Parallel([Pointwise(pointwise_noise), Pointwise(pointwise_noise)])
+    return Chain((), **parts, coupling=Coupling(conditioner, map), swap=Swap())
+
+
+def lifts(
+    spec: ModelSpec, flow: Callable[[str], Bijection], context: GatedStyle, gaussian: GatedStyle
+) -> tuple[Lift, Lift | None]:
+    """The dequantizer and posterior that `spec` asks for. `flow` makes their flows, "D" and "Q"."""
+    network = functools.partial(ContextNetwork, context)
+    dequantizer = FlowLift(flow("D"), network) if spec.dequantizer == "variational" else UniformLift()
+    if not spec.extra_dims:
+        return dequantizer, None
+    if spec.posterior == "gaussian":
+        return dequantizer, GaussianLift(gaussian, spec.extra_dims)
+    return dequantizer, FlowLift(flow("Q"), network, spec.extra_dims)
+
+
+def small_lifts(spec: ModelSpec) -> tuple[Lift, Lift | None]:
+    """`lifts` of two small steps each, for the families that were published without any."""
+    dropout_p = spec.dropout_p or 0.0
+    style = GatedStyle(16, 1, attention=False, dropout_p=dropout_p)
+    context = GatedStyle(8, 1, attention=False, layer_norm=False, gate_kernel=3, dropout_p=dropout_p)
+
+    def flow(role: str) -> Bijection:
+        return Chain([stage(Stripes, [pair_step(style, LogisticMixture(4)) for _ in range(2)])])
+
+    return lifts(spec, flow, context, style)
+
+
+def scales(spec: ModelSpec) -> int:
+    """As many resolutions as were asked for, and as often as the image can be halved."""
+    assert spec.scales
+    height, width, _ = spec.shape
+    return max((n for n in range(1, spec.scales + 1) if height % 2**n == width % 2**n == 0), default=1)

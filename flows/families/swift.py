@@ -1,0 +1,321 @@
+"""swift: this project's own design, for the best bits/dim per CPU-minute.
+
+It is one autoregressive layer. The network reads only the integer parts of earlier values, and the CDF of a
+value is linear between integers. The density is then constant on each image's unit cube, so uniform
+dequantization loses nothing: a *subset flow* (Nielsen and Winther 2020, arXiv 2002.02547). It is a bijection
+from [0, L)^D to R^D, differentiable off the cubes' faces, with a triangular Jacobian.
+
+Inside the network tensors are [features, pixels], so that every elementwise step runs along long rows.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flows.backend import tf
+from flows.bijections.base import Bijection, Chain, Context, Parallel, Result, Shapes, total
+from flows.bijections.coupling import Conditional
+from flows.bijections.linear import Norm
+from flows.bijections.partitions import Channels, Merge
+from flows.families import common
+from flows.models.densities import StandardLogistic
+from flows.models.parts import Parts
+from flows.models.registry import Preset
+from flows.models.spec import ModelSpec
+from flows.nn import scope
+from flows.nn.dropout import Dropout
+from flows.nn.layers import Linear
+from flows.nn.module import Module, Shape, constant, normal
+from flows.nn.products import matmul
+from flows.nn.reuse import reusable
+from flows.nn.views import Offsets, View, Wavefront, WholeImages
+
+
+def construct(spec: ModelSpec) -> Parts:
+    """The layer works on the raw values. With a logistic base, it leaks no probability."""
+    assert spec.filters and spec.blocks and spec.components
+    flow: Bijection = PixelAutoregressive(
+        spec.levels, spec.filters, spec.blocks, spec.components, spec.dropout_p or 0.0
+    )
+    if spec.extra_dims:  # the pixels are modelled given the extra channels
+        flow = Chain(
+            split=Channels(spec.shape[-1]),
+            extra=Parallel([Chain(), Norm(per_channel=True)]),
+            pixels=Conditional(flow),
+            merge=Merge(Channels()),
+        )
+    dequant_flow, posterior_flow = common.small_lifts(spec)
+    exact = spec.dequantizer == "uniform" and not spec.extra_dims
+    return Parts(
+        dequant_flow,
+        flow,
+        posterior_flow,
+        preprocess=Chain(),
+        base=StandardLogistic(),
+        exact=exact,
+        xla="whole",
+    )
+
+
+UNIFORM_SHARE = 1e-5  # of each value's probability, which bounds the slopes from below
+MIN_LOG_SCALE = -4.0
+FAR = 1e4  # in scales: where the first and last level end
+CONTEXT_FEATURES = 8
+
+
+class _BinnedMixture:
+    """A mixture of logistics [K, P], rounded to the nearest of `levels` levels."""
+
+    def __init__(self, logits: tf.Tensor, means: tf.Tensor, log_scales: tf.Tensor, levels: int) -> None:
+        weights = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, 0)))
+        self.weights = weights * ((1 - UNIFORM_SHARE) / tf.reduce_sum(weights, 0))
+        self.means, self.levels = means, levels
+        self.precisions = tf.exp(-tf.maximum(log_scales, MIN_LOG_SCALE))
+
+    def masses(self, level: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The probability below `level`, at it, and above it; no subtraction, so small ones stay exact."""
+        first, last = level <= 0, level >= self.levels - 1
+        low = tf.where(first, tf.cast(-FAR, level.dtype), (level - 0.5 - self.means) * self.precisions)
+        high = tf.where(last, tf.cast(FAR, level.dtype), (level + 0.5 - self.means) * self.precisions)
+        width = tf.where(first | last, tf.cast(FAR, level.dtype), self.precisions)
+        between = tf.sigmoid(high) * tf.sigmoid(-low) * -tf.math.expm1(-width)
+        even = UNIFORM_SHARE / self.levels
+        return (
+            tf.reduce_sum(self.weights * tf.sigmoid(low), 0) + even * level,
+            tf.reduce_sum(self.weights * between, 0) + even,
+            tf.reduce_sum(self.weights * tf.sigmoid(-high), 0) + even * (self.levels - 1 - level),
+        )
+
+    def apply(self, level: tf.Tensor, fraction: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """y = logit F(level + fraction), and its log-slope."""
+        below, at, above = self.masses(level)
+        log_below = tf.math.log(tf.maximum(below + fraction * at, 1e-30))
+        log_above = tf.math.log(above + (1 - fraction) * at)
+        return log_below - log_above, tf.math.log(at) - log_below - log_above
+
+    def undo(self, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The level, found bit by bit, and the fraction. Each half uses its own tail, for precision."""
+        lower, tail = y < 0, tf.sigmoid(-tf.abs(y))
+
+        def fraction(level: tf.Tensor) -> tf.Tensor:
+            below, at, above = self.masses(level)
+            return tf.where(lower, (tail - below) / at, 1 - (tail - above) / at)
+
+        def refine(bit: tf.Tensor, level: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            higher = tf.minimum(level + bit, self.levels - 1)
+            return bit / 2, tf.where(fraction(higher) >= 0, higher, level)
+
+        top = tf.constant(2 ** (self.levels - 1).bit_length() / 2, y.dtype)
+        _, level = tf.while_loop(lambda bit, _: bit >= 1, refine, (top, tf.zeros_like(y)))
+        almost_one = 1 - self.levels * float(np.finfo(y.dtype.as_numpy_dtype).eps)
+        return level, tf.clip_by_value(fraction(level), 0, almost_one)
+
+
+class PixelAutoregressive(Bijection):
+    """y = logit F(v | the levels of earlier pixels and channels), for v in [0, levels)."""
+
+    def __init__(self, levels: int, width: int, blocks: int, components: int, dropout_p: float = 0.0) -> None:
+        super().__init__()
+        self.levels, self.sizes = levels, (width, blocks, components, dropout_p)
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        self.context = self.child("context", Linear(context[-1], CONTEXT_FEATURES, 3)) if context else None
+        extra = CONTEXT_FEATURES if context else 0
+        self.network = self.child("net", PixelNetwork(shape[-1], self.levels, extra, *self.sizes))
+        return shape
+
+    @reusable
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        def features_first(images: tf.Tensor) -> tf.Tensor:
+            return tf.transpose(tf.reshape(images, [-1, images.shape[-1]]))
+
+        values = features_first(x)
+        pixels = tf.stop_gradient(tf.floor(values))
+        extra = features_first(self.context(context)) if self.context else None
+        summary = self.network.summarize(WholeImages(x), pixels, extra)
+        channels = tf.unstack(pixels)
+        mixtures = [self.network.mixture(summary, channels[:c]) for c in range(len(channels))]
+        logits, means, log_scales = (tf.stack(part, 1) for part in zip(*mixtures, strict=True))
+        mixture = _BinnedMixture(logits, means, log_scales, self.levels)
+        y, log_slope = mixture.apply(pixels, values - pixels)
+        logdet = total(tf.reshape(tf.reduce_sum(log_slope, 0), [-1, *x.shape[1:3]]))
+        return tf.reshape(tf.transpose(y), [-1, *x.shape[1:]]), logdet
+
+    @reusable
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        """Wavefront by wavefront: the pixels of one do not depend on each other."""
+        _, height, width, channels = y.shape
+        sizes = self.network.memories() | {"pixels": channels, "fractions": channels, "log_slopes": channels}
+        memory = {"y": Wavefront.to_memory(y)}
+        for name, features in sizes.items():
+            memory[name] = tf.zeros([height * width + 2, features, tf.shape(y)[0]], y.dtype)
+        if self.context:
+            memory["extra"] = Wavefront.to_memory(self.context(context))
+
+        def advance(number: tf.Tensor, memory: dict[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
+            view = Wavefront(number, SKEW, height, width, memory)
+            summary = self.network.summarize(view, None, view.read("extra") if self.context else None)
+            found: dict[str, list[tf.Tensor]] = {"pixels": [], "fractions": [], "log_slopes": []}
+            for target in tf.unstack(view.read("y")):
+                mixture = _BinnedMixture(*self.network.mixture(summary, found["pixels"]), self.levels)
+                level, fraction = mixture.undo(target)
+                found["pixels"].append(level)
+                found["fractions"].append(fraction)
+                found["log_slopes"].append(mixture.apply(level, fraction)[1])
+            for name, rows in found.items():
+                view.write(name, tf.stack(rows))
+            return number + 1, {
+                name: tf.ensure_shape(view.memory[name], old.shape) for name, old in memory.items()
+            }
+
+        wavefronts = SKEW * (height - 1) + width
+        _, memory = tf.while_loop(lambda number, _: number < wavefronts, advance, (tf.constant(0), memory))
+        x = Wavefront.from_memory(memory["pixels"] + memory["fractions"], height, width)
+        return x, -total(Wavefront.from_memory(memory["log_slopes"], height, width))
+
+
+# The earlier pixels within a distance of 3, as (rows up, columns to the right); left and upper come first.
+NEIGHBOURS = sorted(
+    ((up, right) for up in range(4) for right in range(-3, 4) if (up or right < 0) and up**2 + right**2 <= 9),
+    key=lambda offset: offset[0] ** 2 + offset[1] ** 2,
+)
+SKEW = 3  # the least that puts every neighbour on an earlier wavefront
+NEAREST = 6  # neighbours that measure the spread
+MIN_SPREAD = 2.0  # levels
+SHARED = 8  # hidden features that a block shows to later pixels
+HEAD_WIDTH = 32
+PLACE_FEATURES = 7
+
+
+def _looks(block: int) -> Offsets:
+    """Where a block reads hidden features: left, up and diagonally, at a distance that doubles by block."""
+    reach = 2 ** (block % 4)
+    return [(0, -reach), (reach, 0), (reach, reach), (reach, -reach)]
+
+
+class Dense(Module):
+    """W x + b, for x [inputs, P]. Weights start with deviation `gain` / √inputs."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self.weights = self.parameter("W", [outputs, inputs], normal(gain * inputs**-0.5))
+        self.bias = self.parameter("b", [outputs, 1], constant(0))
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return matmul(self.weights.value, x) + self.bias.value
+
+
+class Summary(NamedTuple):
+    """What the earlier pixels say about this one."""
+
+    guess: tf.Tensor
+    """[C, P], in levels."""
+    spread: tf.Tensor
+    """[1, P]: how much the neighbours vary, in levels. The unit of all that the network reads and writes."""
+    heads: list[tf.Tensor]
+    """Hidden features for each channel."""
+
+
+class PixelNetwork(Module):
+    """A residual MLP over a pixel's neighbours, and for each channel a head that also sees the earlier ones.
+
+    `extra` counts further input features, which may depend on anything but the pixels.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        levels: int,
+        extra: int,
+        width: int,
+        blocks: int,
+        components: int,
+        dropout_p: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.channels, self.levels, self.components = channels, levels, components
+        self.shared = min(SHARED, width)
+        inputs = (len(NEIGHBOURS) + 1) * channels + 1 + PLACE_FEATURES + extra
+        self.first = self.child("proj_in", Dense(inputs, width))
+        self.blocks = [
+            (
+                self.child(f"block{i}_in", Dense(width + len(_looks(i)) * self.shared, width)),
+                self.child(f"block{i}_out", Dense(width, width, 0.3)),
+            )
+            for i in range(blocks)
+        ]
+        self.dropout = self.child("dropout", Dropout(dropout_p))
+        self.guess = self.child("guess", Dense(width, channels, 0.1))
+        self.heads = self.child("heads", Dense(width, channels * HEAD_WIDTH))
+        self.earlier = [self.child(f"earlier{c}", Dense(2 * c, HEAD_WIDTH)) for c in range(1, channels)]
+        self.last = [
+            self.child(f"out{c}", Dense(HEAD_WIDTH, 3 * components + c, 0.1)) for c in range(channels)
+        ]
+
+    def memories(self) -> dict[str, int]:
+        """The quantities, besides the pixels, that the network looks back at, and their feature counts."""
+        return {f"block{i}": self.shared for i in range(len(self.blocks))}
+
+    def summarize(self, view: View, pixels: tf.Tensor | None, extra: tf.Tensor | None) -> Summary:
+        around = view.look("pixels", pixels, NEIGHBOURS)
+        dtype = around[0].dtype
+        inside = [tf.cast(view.inside(*offset), dtype) for offset in NEIGHBOURS]
+        count = inside[0] + inside[1]
+        centre = tf.where(count > 0, (around[0] + around[1]) / tf.maximum(count, 1), self.levels / 2)
+        differences = [(value - centre) * mask for value, mask in zip(around, inside, strict=True)]
+        spread = tf.reduce_mean(tf.abs(tf.concat(differences[:NEAREST], 0)), 0, keepdims=True) + MIN_SPREAD
+        features = [
+            tf.concat(differences, 0) / spread,
+            centre * (4 / self.levels) - 2,
+            tf.math.log(spread) - 2,
+        ]
+        h = self.first(tf.concat([*features, _place(view, dtype), *([] if extra is None else [extra])], 0))
+        for i, (expand, contract) in enumerate(self.blocks):
+            earlier = view.look(f"block{i}", h[: self.shared], _looks(i))
+            h += contract(tf.nn.relu(expand(tf.concat([h, *earlier], 0))))
+        heads = self.heads(self._dropped(h, view))
+        return Summary(centre + spread * self.guess(h), spread, tf.split(heads, self.channels))
+
+    def _dropped(self, h: tf.Tensor, view: View) -> tf.Tensor:
+        if scope.current().dropout_keys is None:
+            return h
+        by_image = tf.reshape(tf.transpose(h), [-1, view.height * view.width, h.shape[0]])
+        return tf.transpose(tf.reshape(self.dropout(by_image), [-1, h.shape[0]]))
+
+    def mixture(self, summary: Summary, earlier: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Logits, means and log-scales [K, P] of the channel that follows the `earlier` ones, each [P]."""
+        channel, k = len(earlier), self.components
+        h, guess = summary.heads[channel], summary.guess[channel]
+        if earlier:
+            surprise = (tf.stack(earlier) - summary.guess[:channel]) / summary.spread
+            size = tf.math.log(1 + 4 * tf.abs(surprise))
+            h += self.earlier[channel - 1](tf.concat([tf.sign(surprise) * size, size], 0))
+        logits, means, log_scales, slopes = tf.split(self.last[channel](tf.nn.relu(h)), [k, k, k, channel])
+        if earlier:  # at first, a channel is expected to be off by as much as the one before it
+            slopes += tf.one_hot(channel - 1, channel, dtype=h.dtype)[:, None]
+            means += tf.reduce_sum(slopes * surprise, 0)
+        # The components start at different scales, and narrower once a channel of this pixel is known.
+        ladder = tf.linspace(tf.constant(-2.0, h.dtype), -0.5, k)[:, None] - (1.0 if earlier else 0.0)
+        return logits, guess + summary.spread * means, tf.math.log(summary.spread) + log_scales + ladder
+
+
+def _place(view: View, dtype: tf.DType) -> tf.Tensor:
+    """[PLACE_FEATURES, P]: the coordinates, and which border is near."""
+    rows, columns = tf.cast(view.rows, dtype), tf.cast(view.columns, dtype)
+    borders = [rows == 0, rows == 1, columns == 0, columns == 1, columns == view.width - 1]
+    return tf.stack(
+        [rows / view.height - 0.5, columns / view.width - 0.5, *(tf.cast(b, dtype) for b in borders)]
+    )
+
+
+_RECIPE: dict[str, Any] = dict(steps=20_000, total_bs=8, lr=7e-3, warmup_steps=100, lr_schedule="linear")
+_RECIPE |= dict(beta2=0.99, ema_decay=0.99, closing_seconds=8.0)
+_RECIPE |= dict(steps_per_log=200, steps_per_val=2000, steps_per_samples=50_000)
+PRESETS = {
+    "swift": Preset(
+        construct,
+        "an autoregressive flow for the best bits/dim per CPU-minute",
+        common.settings(filters=64, blocks=4, components=4),
+        _RECIPE,
+    )
+}
