@@ -3,11 +3,10 @@
 Importing this package loads neither TensorFlow nor MPI.
 """
 
-from flows.distributed.group import Group
+from flows.distributed.group import ClusterOptions, Group
 from flows.distributed.jobs import failing_together, job
-from flows.distributed.options import ClusterOptions
+from flows.distributed.launcher import relaunch
 from flows.distributed.signals import EXIT_STOPPED, StopSignals
-from flows.distributed.spawn import relaunch
 
 __all__ = [
     "EXIT_STOPPED",

@@ -2,16 +2,33 @@
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import numpy as np
+from annotated_types import Interval
+from pydantic import AllowInfNan
 
 from flows.errors import FlowsError
+from flows.settings import Checked
 
 if TYPE_CHECKING:
     from flows.backend import tf
 
 T = TypeVar("T")
+EngineName = Literal["auto", "mpi", "tensorflow", "horovod"]
+
+
+@dataclass(frozen=True)
+class ClusterOptions(Checked):
+    """How the ranks are started and how they talk. None of this changes a result beyond rounding."""
+
+    engine: EngineName = "auto"
+    """What sums gradients over ranks. auto: NCCL (horovod, else tensorflow) on GPUs, mpi on CPUs."""
+    stall_timeout: Annotated[float, Interval(ge=1), AllowInfNan()] = 300.0
+    """End the job when a rank has shown no sign of life for this many seconds."""
+    ranks: Annotated[int, Interval(ge=1, le=1024)] | None = None
+    """Start this many ranks on this host, such as one per GPU. Not needed under mpiexec or srun."""
 
 
 class Group:

@@ -2,15 +2,17 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from flows.distributed import engines
-from flows.distributed.devices import claim_devices
-from flows.distributed.group import Group
+from flows.distributed.group import ClusterOptions, EngineName, Group
 from flows.distributed.launcher import find_launch, wait_for_all_ranks_to_start
-from flows.distributed.options import ClusterOptions, EngineName
 from flows.errors import FlowsError
+from flows.machine import cores, has_gpu_driver
 from flows.version import __version__
 
 if TYPE_CHECKING:
@@ -121,6 +123,49 @@ def _set_up(group: Group, options: ClusterOptions) -> None:
     with _world.watchdog.transfer():
         _world.use(_start_engine(_world, name, nccl))
     log.info("%d ranks, engine %s%s; device of rank 0: %s", group.size, name, reason, group.device)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What one rank can compute on."""
+
+    cores: frozenset[int]
+    gpu: str | None = None  # its name, for people
+    gpu_key: str | None = None  # equal for two ranks of a host only if they have the same GPU
+
+    def cores_among(self, neighbours: Sequence["Claim"]) -> int:
+        """This rank's share of its cores, given the claims of its host's ranks, its own included."""
+        return max(1, len(self.cores) // sum(bool(self.cores & other.cores) for other in neighbours))
+
+    def has_own_gpu(self, neighbours: Sequence["Claim"]) -> bool:
+        return self.gpu is not None and sum(other.gpu_key == self.gpu_key for other in neighbours) == 1
+
+
+def claim_devices(local_rank: int) -> Claim:
+    """Make one GPU visible to TensorFlow, with memory growth. A scheduler may have hidden the others."""
+    from flows.backend import on_gpu, tf
+
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not on_gpu():
+        if allowed not in ("", "-1") and not tf.config.list_physical_devices("GPU") and has_gpu_driver():
+            log.warning(
+                "this host has a GPU driver, but TensorFlow finds no GPU, so the CPU does the work: for "
+                "NVIDIA's, run pip install '.[cuda]'; TF_CPP_MIN_LOG_LEVEL=0 shows what is missing"
+            )
+        return Claim(cores())
+    gpus = tf.config.get_visible_devices("GPU")
+    gpu = gpus[local_rank % len(gpus)]
+    try:
+        tf.config.set_visible_devices(gpu, "GPU")
+        tf.config.experimental.set_memory_growth(gpu, True)
+    except RuntimeError:  # the caller has used TensorFlow already, which fixes the devices
+        gpu = gpus[0]
+    model = tf.config.experimental.get_device_details(gpu).get("device_name", "unknown model")
+    # Under a scheduler each rank's GPU may be number 0; then the driver's list of UUIDs tells them apart.
+    listing = ""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
+    return Claim(cores(), f"GPU {gpu.name.rsplit(':', 1)[1]} ({model})", f"{gpu.name} {allowed} {listing}")
 
 
 def choose_engine(nccl: bool, horovod: bool, too_late: bool) -> tuple[EngineName, str]:

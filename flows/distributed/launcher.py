@@ -1,14 +1,22 @@
-"""Finding out whether a launcher started this process, and loading an MPI library that matches it."""
+"""Starting ranks: the launcher that did so, or one of our own, and an MPI library that matches it."""
 
+import ctypes
 import faulthandler
 import os
+import shutil
+import signal
+import subprocess
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from flows.distributed.group import ClusterOptions
+from flows.distributed.signals import StopSignals
 from flows.errors import FlowsError
 
+_GET_MPI = "load your cluster's MPI module, or run `pip install mpich`"
 _OPEN_MPI = "Open MPI's mpirun"
 # The variable in which each launcher states the number of ranks. Slurm is last: mpiexec may run inside it.
 _SIZE_VARIABLES = {
@@ -19,6 +27,12 @@ _SIZE_VARIABLES = {
 }
 _RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID")  # launchers that do not state it
 _SHORTEST_WAIT, _LONGEST_WAIT = 25.0, 1e6  # seconds to wait for the other ranks to start
+_PR_SET_PDEATHSIG = 1
+# Open MPI 4 and 5 otherwise refuse more ranks than physical cores. Other launchers ignore these.
+_OVERSUBSCRIBE = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 
 
 @dataclass(frozen=True)
@@ -46,10 +60,8 @@ def load_mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise FlowsError(
-            f"several ranks need an MPI library ({str(error).splitlines()[0]}): "
-            "load your cluster's MPI module, or run `pip install mpich`"
-        ) from error
+        cause = str(error).splitlines()[0]
+        raise FlowsError(f"several ranks need an MPI library ({cause}): {_GET_MPI}") from error
     return MPI
 
 
@@ -84,3 +96,51 @@ def _mismatch(launch: Launch) -> FlowsError:
         "the right --mpi=), or load the launcher's library: `pip uninstall mpich`, or set MPI4PY_LIBMPI to "
         "its libmpi.so"
     )
+
+
+def find_mpiexec() -> str | None:
+    """The first launcher, in this environment and then on PATH, of the same family as the MPI library."""
+    for folder in (os.path.dirname(sys.executable), *os.get_exec_path()):
+        if mpiexec := shutil.which("mpiexec", path=folder):
+            version = subprocess.run([mpiexec, "--version"], capture_output=True).stdout.lower()
+            if any(name in version for name in (b"open mpi", b"open-mpi")) == _is_open_mpi():
+                return mpiexec
+    return None
+
+
+def _is_open_mpi() -> bool:
+    return library_name().startswith("Open MPI")
+
+
+def relaunch(options: ClusterOptions, argv: Sequence[str]) -> int | None:
+    """Run `flows ARGV` on `options.ranks` local ranks and return its exit code.
+
+    Returns None if this process is to do the work: it is the only rank, or is one of those started here.
+    """
+    launch = find_launch()
+    if options.ranks is None or options.ranks == 1 or (launch is not None and launch.size != 1):
+        return None
+    return run_ranks(options.ranks, ["-m", "flows", *argv])
+
+
+def run_ranks(count: int, arguments: Sequence[str]) -> int:
+    """Run `python ARGUMENTS` on `count` ranks, passing stop signals on to them, and return the exit code."""
+    mpiexec = find_mpiexec()
+    if mpiexec is None:
+        raise FlowsError(f"--ranks needs the mpiexec of {library_name()} on PATH: {_GET_MPI}")
+    open_mpi = _is_open_mpi()
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)  # on Linux: the ranks die if this process is killed
+    launcher = subprocess.Popen(
+        [mpiexec, "-n", str(count), "--bind-to", "none", sys.executable, *arguments],
+        env=_OVERSUBSCRIBE | dict(os.environ),
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C reaches the launcher only through us
+        preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+    )
+    # Open MPI's launcher kills its ranks a second after SIGTERM or SIGINT, but passes SIGUSR1 on.
+    with StopSignals(lambda number: launcher.send_signal(signal.SIGUSR1 if open_mpi else number)):
+        try:
+            code = launcher.wait()
+        finally:
+            launcher.kill()  # after a second Ctrl-C; the ranks do not outlive their launcher
+    return code if code >= 0 else 128 - code

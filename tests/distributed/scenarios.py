@@ -24,7 +24,7 @@ from flows.distributed import (
     job,
 )
 from flows.distributed.jobs import connect
-from flows.distributed.spawn import run_ranks
+from flows.distributed.launcher import run_ranks
 from flows.errors import FlowsError
 from flows.files import write_json
 from flows.runs.lock import FolderLock

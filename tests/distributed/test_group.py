@@ -5,8 +5,7 @@ import pytest
 
 from flows.cli.main import main
 from flows.distributed import ClusterOptions, job
-from flows.distributed.devices import Claim
-from flows.distributed.jobs import choose_engine
+from flows.distributed.jobs import Claim, choose_engine
 from flows.errors import FlowsError
 from tests.distributed.jobs import ENGINES, HAS_HOROVOD, finish, linux_only, scenario
 

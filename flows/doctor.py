@@ -10,7 +10,6 @@ import numpy as np
 from flows.backend import tf
 from flows.distributed import launcher
 from flows.distributed.group import Group
-from flows.distributed.spawn import find_mpiexec
 from flows.errors import FlowsError
 from flows.version import __version__
 
@@ -23,7 +22,8 @@ def self_test(group: Group, megabytes: float) -> Iterator[tuple[str, str]]:
     try:
         yield "MPI library", launcher.library_name()
         launch = launcher.find_launch()
-        yield "launcher", launch.launcher if launch else f"none; for --ranks: {find_mpiexec() or 'not found'}"
+        mpiexec = None if launch else launcher.find_mpiexec()
+        yield "launcher", launch.launcher if launch else f"none; for --ranks: {mpiexec or 'not found'}"
     except FlowsError as error:
         yield "MPI library", f"none; one process works without, but {error}"
 
