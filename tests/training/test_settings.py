@@ -22,7 +22,7 @@ def test_every_setting_has_a_name_of_its_own():
 
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_has_a_valid_recipe_and_a_length(preset):
-    assert configure(checked(presets()[preset]) | {"model": preset}).limits.steps > 0
+    assert configure(checked(presets()[preset].recipe) | {"model": preset}).limits.steps > 0
     assert configure({"model": preset, "minutes": 1.0}).limits.steps is None
 
 
