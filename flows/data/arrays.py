@@ -14,14 +14,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from flows.data.limits import Budget
-from flows.data.options import Split
-from flows.errors import FlowsError, unknown
+from flows.data.options import Budget, Split
+from flows.data.splits import STANDS_FOR, split_of_key
+from flows.errors import FlowsError, file_errors, unknown
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
-
-_SPLIT_WORDS = {"train": ("train", "trx"), "valid": ("val", "vax", "test", "tex")}  # in order of preference
 
 
 class Header(NamedTuple):
@@ -122,8 +120,8 @@ def npz_headers(archive: zipfile.ZipFile, name: object) -> dict[str, Header]:
 
 def split_key(headers: dict[str, Header], split: Split) -> str | None:
     """The one array of images whose name says that it is this split, such as Keras's `x_test`."""
-    for word in _SPLIT_WORDS[split]:
-        keys = [key for key in _image_keys(headers) if word in key.lower()]
+    for name in STANDS_FOR[split]:
+        keys = [key for key in _image_keys(headers) if split_of_key(key) == name]
         if keys:
             return keys[0] if len(keys) == 1 else None
     return None
@@ -154,7 +152,7 @@ def choose_key(headers: dict[str, Header], name: object, split: Split | None, ke
 def open_array(path: Path, split: Split, key: str | None) -> np.ndarray:
     """Map an .npy file, or one array of an .npz file, whatever the file is called."""
     try:
-        with open(path, "rb") as file:
+        with file_errors("read", path), open(path, "rb") as file:
             magic = file.read(len(NPY_MAGIC))
             file.seek(0)
             if magic == NPY_MAGIC:
@@ -163,8 +161,6 @@ def open_array(path: Path, split: Split, key: str | None) -> np.ndarray:
                 with zipfile.ZipFile(file) as archive:
                     key = choose_key(npz_headers(archive, path), path, split, key)
                     return map_member(file, archive, key, path, Budget(path, path.stat().st_size))
-    except OSError as error:
-        raise FlowsError(f"cannot read {path}: {error.strerror or error}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise FlowsError(f"{path} is damaged or cut off ({error}): copy or save it again") from error
     if not magic:

@@ -1,13 +1,37 @@
-"""The flags for reading ambiguous arrays, and those of `flows prepare`."""
+"""The flags for reading ambiguous arrays, those of `flows prepare`, and the limits on what is read."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from flows.data.limits import MAX_SIDE
 from flows.data.provenance import parse_version
-from flows.errors import FlowsError, unknown
+from flows.errors import FlowsError
+from flows.settings import Checked, convert
+
+MAX_SIDE = 4096  # of the images written
+MAX_PIXELS = 128_000_000  # of one image read
+MAX_IMAGE_BYTES = 512 << 20  # of one encoded image or record
+MAX_NESTING = 6  # archives and compressed files within each other
+MAX_EXPANSION = 100  # unpacked bytes per byte on disk,
+FREE_EXPANSION = 1 << 30  # once there are this many
+
+
+class Budget:
+    """How many more bytes one file on disk may unpack to, over all that is nested in it."""
+
+    def __init__(self, path: Path, size: int):
+        self.path = path
+        self._left = max(FREE_EXPANSION, MAX_EXPANSION * size)
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise FlowsError(
+                f"{self.path} unpacks to more than the limit ({FREE_EXPANSION >> 30} GiB, or {MAX_EXPANSION} "
+                "times its size if that is more): if it really holds images, unpack it first"
+            )
+
 
 Shape = tuple[int, int, int]
 Size = tuple[int, int]
@@ -19,7 +43,7 @@ _DATASET_SIDES = {"imagenet32": 32, "imagenet64": 64, "imagenet64_5bit": 64}
 
 
 @dataclass(frozen=True)
-class PixelOptions:
+class PixelOptions(Checked):
     """How to read an ambiguous array."""
 
     pixel_range: PixelRange | None = None
@@ -28,10 +52,6 @@ class PixelOptions:
     """Channels last (nhwc) or first (nchw), where the shape does not tell."""
     array_key: str | None = None
     """Which array holds the images, in a file that has several."""
-
-    def __post_init__(self) -> None:
-        require_choice("--pixel-range", self.pixel_range, ("8bit", "5bit", "unit", "signed"))
-        require_choice("--layout", self.layout, ("nhwc", "nchw"))
 
 
 @dataclass(frozen=True)
@@ -45,7 +65,6 @@ class ArrayOptions(PixelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("--dataset", self.dataset, tuple(_DATASET_SIDES))
         if self.dataset and self.size is not None and parse_size(self.size) != self.wanted_size:
             raise FlowsError(f"--dataset {self.dataset} and --size {self.size} disagree: drop one of them")
 
@@ -84,8 +103,6 @@ class PrepareOptions(PixelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("--split", self.split, ("train", "valid", "all"))
-        require_choice("--channels", self.channels, (1, 3))
         if self.size is not None:
             parse_size(self.size)
         if self.data_version is not None:
@@ -99,8 +116,7 @@ class PrepareOptions(PixelOptions):
 
 
 def require_choice(flag: str, value: object, choices: tuple[object, ...]) -> None:
-    if value is not None and value not in choices:
-        raise unknown(flag, str(value), map(str, choices))
+    convert(flag, value, Literal[choices])
 
 
 def parse_size(text: str | int) -> Size:

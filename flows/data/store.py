@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flows.data import folders
+from flows.data import splits
 from flows.data.arrays import holds_split, open_array, take_scattered
 from flows.data.options import ArrayOptions, PixelOptions, Shape, Split, show_shape
 from flows.data.pixels import channels_last, find_scale
@@ -122,9 +122,9 @@ def open_images(
     reason = f"--dataset {options.dataset}" if options.dataset else f"--size {options.size}"
     if path.is_dir():
         wanted = size or (shape and (shape[0], shape[1]))
-        file = folders.find_file(path, split, wanted)
+        file = splits.find_file(path, split, wanted)
         if file is None:
-            raise folders.missing(path, split, wanted)
+            raise splits.missing(path, split, wanted)
         path = file.path
         if size is None:
             size, reason = file.size, "its name"
@@ -150,7 +150,7 @@ def has_split(path: PathLike, split: Split, options: ArrayOptions = _DEFAULTS) -
     """Whether `path` has this split. A lone array is training data, and never its own validation data."""
     path = Path(path)
     if path.is_dir():
-        return folders.find_file(path, split, options.wanted_size) is not None
+        return splits.find_file(path, split, options.wanted_size) is not None
     if split == "train":
         return path.exists()
     return options.array_key is None and holds_split(path, split)

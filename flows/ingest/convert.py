@@ -5,22 +5,22 @@ of their own and cannot be left behind.
 """
 
 import collections
-import os
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import cv2
 import numpy as np
 
-from flows.data.limits import MAX_SIDE
-from flows.data.options import Size, show_shape
+from flows.data.options import MAX_SIDE, Size, show_shape
 from flows.errors import FlowsError
 from flows.ingest.decode import BrokenImage, decode
-from flows.ingest.resize import crop_and_resize, is_grey, with_channels
-from flows.ingest.sources.entry import BLOCK_BYTES, Piece, rows_per_block
-from flows.ingest.sources.names import printable
-from flows.ingest.sources.walk import Place
+from flows.ingest.entry import BLOCK_BYTES, Piece, rows_per_block
+from flows.ingest.names import printable
+from flows.ingest.walk import Place
+from flows.machine import cores
 
+RESIZING = "centre crop, then area resize"
 MAX_THREADS = 8  # more would only wait for the one thread that reads
 _MAX_PIECES = 512
 
@@ -48,8 +48,7 @@ class Converter:
 
     def batches(self, found: Iterable[Found]) -> Generator[Batch, None, None]:
         """Results come in the order of `found`, and only a few batches are under way at once."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = min(MAX_THREADS, cores or 1)
+        threads = min(MAX_THREADS, len(cores()))
         pool = ThreadPoolExecutor(threads)
         waiting: collections.deque[tuple[Future[Batch], int]] = collections.deque()
         try:
@@ -130,3 +129,28 @@ def _at_most(data: bytes | np.ndarray | str, rows: int) -> list[bytes | np.ndarr
     if isinstance(data, np.ndarray) and len(data) > rows:
         return [data[start : start + rows] for start in range(0, len(data), rows)]
     return [data]
+
+
+def crop_and_resize(image: np.ndarray, size: Size) -> np.ndarray:
+    """The largest centred part of `image` [H, W, C] with the proportions of `size`, averaged by area."""
+    height, width, channels = image.shape
+    scale = min(height / size[0], width / size[1])
+    kept_height, kept_width = (max(1, round(side * scale)) for side in size)
+    top, left = (height - kept_height) // 2, (width - kept_width) // 2
+    crop = image[top : top + kept_height, left : left + kept_width]
+    return cv2.resize(crop, size[::-1], interpolation=cv2.INTER_AREA).reshape(*size, channels)
+
+
+def is_grey(images: np.ndarray) -> bool:
+    """Whether all channels of `images` [n, H, W, C] are equal."""
+    return all(np.array_equal(images[..., 0], images[..., c]) for c in range(1, images.shape[3]))
+
+
+def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
+    """Grey as three copies, or RGB as luma: 0.299 R + 0.587 G + 0.114 B, rounded."""
+    if images.shape[3] == channels:
+        return images
+    if channels == 3:
+        return np.repeat(images, 3, axis=3)
+    luma = (images @ np.array([299, 587, 114], np.int32) + 500) // 1000
+    return luma.astype(np.uint8)[..., None]

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from flows.data.limits import MAX_PIXELS
+from flows.data.options import MAX_PIXELS
 
 # Group names are Pillow's. It is offered no other format: some of its plugins start programs.
 _SIGNATURES = re.compile(

@@ -18,18 +18,16 @@ import numpy as np
 from flows.data import versions
 from flows.data.options import PrepareOptions, Shape, parse_size, show_shape
 from flows.data.provenance import parse_version
-from flows.errors import FlowsError
+from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
-from flows.ingest import resize
-from flows.ingest.convert import Batch, Converter
-from flows.ingest.progress import Progress
+from flows.ingest import names
+from flows.ingest.convert import RESIZING, Batch, Converter
+from flows.ingest.entry import Request
+from flows.ingest.names import Part
 from flows.ingest.selection import Selection
-from flows.ingest.sources import names
-from flows.ingest.sources.entry import Request
-from flows.ingest.sources.names import Part
-from flows.ingest.sources.walk import Walk
-from flows.ingest.stage import Stage
-from flows.ingest.writer import Output, Record, write_outputs
+from flows.ingest.walk import Walk
+from flows.ingest.writer import Output, Record, Stage, write_outputs
+from flows.meter import Meter
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -91,14 +89,11 @@ def prepare(
     paths = _in_order([sources] if isinstance(sources, str | os.PathLike) else sources)
     targets = _targets(Path(out), options, paths)
     try:
-        targets[0].parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(Stage(targets[0].parent)) as stage, warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", module="PIL"
-            )  # of odd metadata, and sizes that we limit ourselves
-            return _prepare(paths, targets, options, expect, stage)
-    except OSError as error:
-        raise FlowsError(f"cannot write {out}: {error.strerror or error}") from error
+        with file_errors("write", out), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")  # of odd metadata, and sizes that we limit
+            targets[0].parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.closing(Stage(targets[0].parent)) as stage:
+                return _prepare(paths, targets, options, expect, stage)
     except sqlite3.Error as error:
         raise FlowsError(f"cannot sort the names ({error}): set TMPDIR to a folder with room") from error
 
@@ -136,15 +131,15 @@ def _prepare(
     record = _record(sources, options, tally, walk.passed_over)
     outputs = _outputs(targets, tally.count, record, options)
     blocks = stage.blocks({number for number, part in enumerate(tallies) if part in parts}, shape)
-    with contextlib.closing(Progress("writing", tally.count)) as progress:
-        return write_outputs(_counted(blocks, progress), shape, outputs, options.seed)
+    with Meter(0, tally.count, "images written") as meter:
+        return write_outputs(_counted(blocks, meter), shape, outputs, options.seed)
 
 
 def _fill(stage: Stage, batches: Iterable[Batch], total: int | None) -> dict[Part, _Tally]:
     """Put all images on the stage, where a part's number is its position in the result."""
     tallies: dict[Part, _Tally] = {}
     skipped = itertools.count()
-    with contextlib.closing(Progress("reading", total)) as progress:
+    with Meter(0, total, "images read") as meter:
         for batch in batches:
             part = batch.found[0][0].part
             tallies[part] = tallies.get(part, _Tally()) + _Tally.of(batch)
@@ -153,14 +148,14 @@ def _fill(stage: Stage, batches: Iterable[Batch], total: int | None) -> dict[Par
                     log.warning("skipped: %s", problem)
             if batch.images is not None:
                 stage.add(batch.images, batch.runs, list(tallies).index(part))
-                progress.add(len(batch.images))
+                meter.advance(len(batch.images))
     return tallies
 
 
-def _counted(blocks: Iterable[np.ndarray], progress: Progress) -> Iterator[np.ndarray]:
+def _counted(blocks: Iterable[np.ndarray], meter: Meter) -> Iterator[np.ndarray]:
     for block in blocks:
         yield block
-        progress.add(len(block))
+        meter.advance(len(block))
 
 
 def _in_order(sources: Sequence[PathLike]) -> list[Path]:
@@ -226,7 +221,7 @@ def _record(sources: list[Path], options: PrepareOptions, tally: _Tally, passed_
     detected = versions.detect(tally.versions, tally.files, tally.count)
     version, evidence = versions.settle(declared, detected, tally.resized > 0)
     named = [names.printable(Path(os.path.abspath(source)).name) for source in sources[:_MAX_NAMED]]
-    resizing = {"method": resize.METHOD, "images": tally.resized, "enlarged": tally.enlarged}
+    resizing = {"method": RESIZING, "images": tally.resized, "enlarged": tally.enlarged}
     return {
         "source": named + [f"and {len(sources) - _MAX_NAMED:,} more"] * (len(sources) > _MAX_NAMED),
         "format": ", ".join(sorted(tally.formats)),

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Collection
 
 from flows.data.options import Size, show_shape
+from flows.data.splits import STANDS_FOR
 from flows.errors import FlowsError
-from flows.ingest.sources.names import Part
+from flows.ingest.names import Part
 
 log = logging.getLogger("flows")
-
-_STANDS_FOR = {"train": ("train",), "valid": ("valid", "test")}  # test images serve if there are no others
 
 
 class Selection:
@@ -28,7 +27,7 @@ class Selection:
                 f"the source holds both splits ({self._splits['train']}, {other}): "
                 "pass --split train or --split valid, or --split all to join them"
             )
-        if part.split and self._split in _STANDS_FOR and part.split != self._found_split():
+        if part.split and self._split in STANDS_FOR and part.split != self._found_split():
             return False
         self._sizes.setdefault(part.size, label)
         if self._size and part.size not in (None, self._size):
@@ -42,13 +41,13 @@ class Selection:
 
     def _found_split(self) -> str | None:
         """The best name for the wanted split among those seen so far."""
-        return next((split for split in _STANDS_FOR[str(self._split)] if split in self._splits), None)
+        return next((split for split in STANDS_FOR[str(self._split)] if split in self._splits), None)
 
     def _has_both_splits(self) -> bool:
         return "train" in self._splits and ("valid" in self._splits or "test" in self._splits)
 
     def _chosen_splits(self) -> set[str | None]:
-        if self._split not in _STANDS_FOR or not any(self._splits):
+        if self._split not in STANDS_FOR or not any(self._splits):
             return set(self._splits)
         found = self._found_split()
         if found is None:

@@ -10,7 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from flows.data import limits
+from flows.data import options
 from flows.errors import FlowsError
 from tests.ingest.builders import (
     assert_same,
@@ -124,7 +124,7 @@ def test_a_zip_that_claims_gigabytes_is_refused_unread(tmp_path):
 
 
 def test_compression_and_nesting_are_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_EXPANSION", 1 << 20)
+    monkeypatch.setattr(options, "FREE_EXPANSION", 1 << 20)
     with pytest.raises(FlowsError, match="unpacks to more than the limit"):
         prepared(write_tar(tmp_path / "a.tgz", {"zeros": bytes(4 << 20)}, "w:gz"))
     onion = functools.reduce(lambda data, _: gzip.compress(data), range(7), encode(noise(1)[0]))

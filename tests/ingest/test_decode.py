@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from flows.ingest.convert import crop_and_resize
 from flows.ingest.decode import BrokenImage, decode, image_format
-from flows.ingest.resize import crop_and_resize
 from tests.ingest.builders import assert_same, encode, noise
 
 RGB = noise(1, (6, 8, 3))[0]

@@ -9,7 +9,7 @@ import pytest
 
 from flows.errors import FlowsError
 from flows.ingest.prepare import prepare
-from flows.ingest.sources.unpickle import load_arrays
+from flows.ingest.unpickle import load_arrays
 from tests.ingest.builders import (
     assert_same,
     encode,

@@ -161,7 +161,7 @@ def test_sources_keep_the_order_given(tmp_path):
         ("source --out x.npy --size 99999", "--size 99999"),
         ("source --out x.npy --holdout 6", "leaves none"),
         ("source --out x.npy --holdout 1.5", "--holdout 1.5"),
-        ("source --out x.npy --holdout nan", "--holdout nan"),
+        ("source --out x.npy --holdout nan", "--holdout must be a finite"),
         ("source --out x.npy --valid-out y.npy", "needs --holdout"),
         ("source --out x.npy --holdout 1 --valid-out x.npy", "would overwrite"),
         ("source --out x.npy --data-version new", "unknown data version"),

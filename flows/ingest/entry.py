@@ -10,10 +10,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from flows.data.arrays import spool
-from flows.data.limits import Budget
-from flows.data.options import PixelOptions, Split
+from flows.data.options import Budget, PixelOptions, Split
 from flows.data.provenance import UNKNOWN
-from flows.ingest.sources.names import without_compression
+from flows.ingest.names import without_compression
 
 HEAD_BYTES = 16 << 10  # enough to recognise any format, and the whole of a small image
 BLOCK_BYTES = 2 << 20  # pixels are handled in blocks of about this size

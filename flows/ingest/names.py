@@ -6,19 +6,14 @@ import unicodedata
 from typing import NamedTuple
 
 from flows.data.options import Size
+from flows.data.splits import SPLIT_OF, WORDS
 
-_SPLIT_OF = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "valid"),
-    **dict.fromkeys(["test", "testing", "t10k"], "test"),
-}
-_WORDS = "|".join(_SPLIT_OF)
-_SPLIT_IN_FILE_NAME = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])")
-_SPLIT_AS_FOLDER = re.compile(rf"({_WORDS})[-_\dx]*")  # train2017 and valid_32x32, but not test_tube
+_SPLIT_IN_FILE_NAME = re.compile(rf"(?<![a-z])({WORDS})(?![a-z])")
+_SPLIT_AS_FOLDER = re.compile(rf"({WORDS})[-_\dx]*")  # train2017 and valid_32x32, but not test_tube
 _ARCHIVE = re.compile(r".*\.(zip|tar|tgz|tbz2|txz)")
 # The names under which benchmark sets keep the same images at several sizes.
 _SIZE = re.compile(
-    rf"(?:{_WORDS})_(\d+)x(\d+)|/(\d+)x(\d+)/\d+\.\d+\.\d+/|imagenet(8|16|32|64)(?!\d)|-r(0\d|1[0-2])-s-"
+    rf"(?:{WORDS})_(\d+)x(\d+)|/(\d+)x(\d+)/\d+\.\d+\.\d+/|imagenet(8|16|32|64)(?!\d)|-r(0\d|1[0-2])-s-"
 )
 _HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX(/|$)|@eaDir(/|$))")
 _LABELS = re.compile(r"(?<![a-z])(labels?|meta|metadata|annotations?)(?![a-z])")
@@ -74,7 +69,7 @@ def claims_data(basename: str) -> bool:
 
 def split_of_file(basename: str) -> str | None:
     words = _SPLIT_IN_FILE_NAME.findall(basename)
-    return _SPLIT_OF[words[-1]] if words else "train" if basename.startswith("data_batch_") else None
+    return SPLIT_OF[words[-1]] if words else "train" if basename.startswith("data_batch_") else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,7 +87,7 @@ def part_of_file(name: str) -> Part:
 
 def _split_of_folder(name: str) -> str | None:
     if match := _SPLIT_AS_FOLDER.fullmatch(name):
-        return _SPLIT_OF[match[1]]
+        return SPLIT_OF[match[1]]
     return split_of_file(name) if _ARCHIVE.fullmatch(name) else None
 
 

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from flows.ingest.sources.entry import read_exactly
+from flows.ingest.entry import read_exactly
 
 MAX_READS = 32_000_000  # about as many plain values
 MAX_READ_BYTES = 2 << 30  # of one frame or line, which are held in memory

@@ -15,8 +15,8 @@ from flows.data.options import PixelOptions
 from flows.data.provenance import CHRABASZCZ, UNKNOWN, version_of
 from flows.data.store import ImageSet
 from flows.errors import FlowsError
-from flows.ingest.sources.entry import Entry, Piece, Request, rows_per_block
-from flows.ingest.sources.unpickle import ForeignObject, load_arrays
+from flows.ingest.entry import Entry, Piece, Request, rows_per_block
+from flows.ingest.unpickle import ForeignObject, load_arrays
 
 log = logging.getLogger("flows")
 

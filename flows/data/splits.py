@@ -1,19 +1,26 @@
-"""Finding a split's file in a data folder, by its name."""
+"""The words that name a split, and finding a split's file in a data folder by them."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from flows.data.options import Size, Split, show_shape
-from flows.errors import FlowsError
+from flows.errors import FlowsError, file_errors
 
-_SPLIT = r"(?P<word>train|valid|validation|val|test)"
-_NAMES = [  # in order of preference, as are the words
+SPLIT_OF = {  # in order of preference
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "validation", "val"], "valid"),
+    **dict.fromkeys(["test", "testing", "t10k"], "test"),
+}
+STANDS_FOR = {"train": ("train",), "valid": ("valid", "test")}  # test images serve if there are no others
+WORDS = "|".join(SPLIT_OF)
+
+_SPLIT = rf"(?P<word>{WORDS})"
+_NAMES = [  # in order of preference
     re.compile(rf"{_SPLIT}_(?P<height>\d+)x(?P<width>\d+)\.np[yz]"),
     re.compile(rf"imagenet(?P<height>\d+)-{_SPLIT}\.np[yz]"),  # VDVAE's
     re.compile(rf"{_SPLIT}\.np[yz]"),
 ]
-_WORDS = ["train", "valid", "validation", "val", "test"]
 
 
 class DataFile(NamedTuple):
@@ -23,18 +30,16 @@ class DataFile(NamedTuple):
 
 
 def _list(folder: Path) -> list[DataFile]:
-    try:
+    with file_errors("read", folder):
         paths = list(folder.iterdir())
-    except OSError as error:
-        raise FlowsError(f"cannot read {folder}: {error.strerror}") from error
     ranked = []
     for path in paths:
         for rank, pattern in enumerate(_NAMES):
             if match := pattern.fullmatch(path.name.lower()):
-                word, height, width = map(match.groupdict().get, ("word", "height", "width"))
+                height, width = map(match.groupdict().get, ("height", "width"))
                 size = (int(height), int(width or height)) if height else None
-                file = DataFile(path, "train" if word == "train" else "valid", size)
-                ranked.append(((_WORDS.index(match["word"]), rank, path.name), file))
+                file = DataFile(path, "train" if SPLIT_OF[match["word"]] == "train" else "valid", size)
+                ranked.append(((list(SPLIT_OF).index(match["word"]), rank, path.name), file))
     return [file for _, file in sorted(ranked)]
 
 
@@ -56,3 +61,10 @@ def missing(folder: Path, split: Split, size: Size | None) -> FlowsError:
     seen = f" (it has {', '.join(others[:6])})" if others else ""
     name = f"{split}_{show_shape(size) if size else 'HxW'}.npy"
     return FlowsError(f"{folder} has no {name}{seen}: make it with `flows prepare`, or give a file's path")
+
+
+def split_of_key(key: str) -> str | None:
+    """The split that an array's name speaks of: Keras's `x_test`, `Xtrain`, or OpenAI's `trX`."""
+    key = key.lower()
+    abbreviated = {"trx": "train", "vax": "valid", "tex": "test"}.get(key)
+    return abbreviated or next((split for word, split in SPLIT_OF.items() if word in key), None)

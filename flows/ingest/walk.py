@@ -16,13 +16,12 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 
 from flows.data.arrays import NPY_MAGIC, ZIP_MAGIC
-from flows.data.limits import MAX_IMAGE_BYTES, MAX_NESTING, Budget
+from flows.data.options import MAX_IMAGE_BYTES, MAX_NESTING, Budget
 from flows.errors import FlowsError
+from flows.ingest import containers, names, records, saved_arrays
 from flows.ingest.decode import image_format
-from flows.ingest.sources import disk, fixed_records, names, parquet, saved_arrays, tar, tfrecords
-from flows.ingest.sources import zip as zip_archive
-from flows.ingest.sources.entry import Entry, Piece, Request
-from flows.ingest.sources.names import Part
+from flows.ingest.entry import Entry, Piece, Request
+from flows.ingest.names import Part
 
 log = logging.getLogger("flows")
 
@@ -31,13 +30,13 @@ Reader = Callable[[Entry, Request], Iterator[Piece]]
 # Formats whose files hold many images: how to recognise each, and its reader. CIFAR's binary format has no
 # signature, so its test is weak: it comes last, unless the file's name speaks for it too.
 _FORMATS: dict[str, tuple[Callable[[Entry], Any], Reader]] = {
-    "TFRecord": (lambda entry: tfrecords.is_tfrecord(entry.head), tfrecords.read_tfrecords),
+    "TFRecord": (lambda entry: records.is_tfrecord(entry.head), records.read_tfrecords),
     "npy": (lambda entry: entry.head.startswith(NPY_MAGIC), saved_arrays.read_npy),
     "npz": (lambda entry: _is_npz(entry), saved_arrays.read_npz),
-    "parquet": (lambda entry: entry.head.startswith(parquet.MAGIC), parquet.read_parquet),
-    "idx": (lambda entry: entry.head.startswith(fixed_records.IDX_MAGIC), fixed_records.read_idx),
+    "parquet": (lambda entry: entry.head.startswith(records.PARQUET_MAGIC), records.read_parquet),
+    "idx": (lambda entry: entry.head.startswith(records.IDX_MAGIC), records.read_idx),
     "pickle": (saved_arrays.is_pickle, saved_arrays.read_pickle),
-    "CIFAR binary": (fixed_records.cifar_classes, fixed_records.read_cifar),
+    "CIFAR binary": (records.cifar_classes, records.read_cifar),
 }
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -78,7 +77,7 @@ class Walk:
         for number, source in enumerate(self._sources):
             self._prefix, self._first_of_kind = number.to_bytes(4, "big"), {}
             # A lone source is what the user means, whatever it is called.
-            for entry in disk.entries(source, source.name if len(self._sources) > 1 else ""):
+            for entry in containers.on_disk(source, source.name if len(self._sources) > 1 else ""):
                 yield from self._visit(entry)
 
     def _visit(self, entry: Entry) -> Iterator[tuple[Place, Piece]]:
@@ -89,9 +88,9 @@ class Walk:
                 raise FlowsError(
                     f"{entry.label} is nested past the limit of {MAX_NESTING} archives: unpack it"
                 )
-            elif entry.basename.endswith(".bin") and fixed_records.cifar_classes(entry):
+            elif entry.basename.endswith(".bin") and records.cifar_classes(entry):
                 yield from self._file_of_images(entry, "CIFAR binary")
-            elif image_format(entry.head) and not tfrecords.is_tfrecord(entry.head):
+            elif image_format(entry.head) and not records.is_tfrecord(entry.head):
                 yield from self._image(entry)
             else:
                 yield from self._other(entry)
@@ -102,12 +101,12 @@ class Walk:
 
     def _other(self, entry: Entry) -> Iterator[tuple[Place, Piece]]:
         kind = next((kind for kind, (matches, _) in _FORMATS.items() if matches(entry)), None)
-        if tar.is_tar(entry.head):
-            for member in tar.members(entry):
+        if containers.is_tar(entry.head):
+            for member in containers.in_tar(entry):
                 yield from self._visit(member)
         elif kind is None and entry.head.startswith(ZIP_MAGIC):
             with entry.on_disk(self._request.scratch) as file:
-                for member in zip_archive.members(entry, file):
+                for member in containers.in_zip(entry, file):
                     yield from self._visit(member)
         elif kind is None and entry.head[:3] in _COMPRESSIONS:
             with _COMPRESSIONS[entry.head[:3]](entry.stream()) as stream:
@@ -192,7 +191,7 @@ def _content(entry: Entry) -> bytes | str:
         return too_large
     try:
         data = entry.head + entry.rest.read(entry.size or MAX_IMAGE_BYTES)
-    except zip_archive.MEMBER_ERRORS as error:
+    except containers.ZIP_ERRORS as error:
         return f"is damaged ({error})"
     return too_large if len(data) > MAX_IMAGE_BYTES else data
 
