@@ -1,14 +1,17 @@
-"""Memory-mapping .npy and .npz files. Nothing here unpickles, and nothing reads a file whole."""
+"""Reading .npy and .npz files. Nothing here unpickles, and nothing reads a file whole."""
 
 import contextlib
 import math
 import mmap
+import os
 import shutil
 import struct
 import tempfile
 import tokenize
+import weakref
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -20,6 +23,10 @@ from flows.errors import FlowsError, file_errors, unknown
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
+
+
+class DataChanged(FlowsError):
+    """The images are no longer those that were opened, or that a run was trained on."""
 
 
 class Header(NamedTuple):
@@ -61,21 +68,53 @@ def read_header(file: IO[bytes], name: object) -> Header:
     return header
 
 
-def map_array(file: IO[bytes], header: Header, name: object) -> np.ndarray:
-    """The array whose values start at the current position of a file on disk. It outlives `file`."""
+def _require_values(file: IO[bytes], header: Header, name: object) -> None:
     if header.dtype.kind not in "biuf":
         raise FlowsError(f"{name} holds dtype {header.dtype}, not pixels: save one uint8 array [N, H, W, C]")
-    offset, memory = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if len(memory) - offset < header.nbytes:
+    if (size := os.fstat(file.fileno()).st_size - file.tell()) < header.nbytes:
         raise FlowsError(
-            f"{name} is cut off: it has {len(memory) - offset:,} of the {header.nbytes:,} bytes that its "
-            "header promises; copy or prepare it again"
+            f"{name} is cut off: it has {size:,} of the {header.nbytes:,} bytes that its header promises; "
+            "copy or prepare it again"
         )
+
+
+class FileRows:
+    """The C-ordered array whose values start at the current position of a file. It outlives `file`.
+
+    It is read and not mapped: a mapping of a file that has become shorter kills the process with SIGBUS.
+    """
+
+    def __init__(self, file: IO[bytes], header: Header, name: object):
+        _require_values(file, header, name)
+        self.shape, self.dtype, self._name, self._offset = header.shape, header.dtype, name, file.tell()
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened = self._stamp()
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        data = np.empty((len(rows), size), np.uint8)
+        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()  # of the runs of neighbours
+        with file_errors("read", self._name):
+            for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
+                left, position = data[start:stop].reshape(-1), self._offset + int(rows[start]) * size
+                while len(left) and (done := os.preadv(self._descriptor, [left.data], position)):
+                    left, position = left[done:], position + done
+            if self._stamp() != self._opened:
+                raise DataChanged(f"{self._name} was changed while it was in use: restore it, and run again")
+        return data.view(self.dtype).reshape(len(rows), *self.shape[1:])
+
+
+def map_array(file: IO[bytes], header: Header, name: object) -> np.ndarray:
+    """The array whose values start at the current position of a file on disk. It outlives `file`."""
+    _require_values(file, header, name)
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     order: Any = "F" if header.fortran_order else "C"
-    array = np.ndarray(header.shape, header.dtype, memory, offset, order=order)
-    if not header.fortran_order:
-        advise(array, "MADV_RANDOM")  # rows are read shuffled, so reading ahead only wastes the disk
-    return array
+    return np.ndarray(header.shape, header.dtype, memory, file.tell(), order=order)
 
 
 def advise(array: np.ndarray, advice: str) -> None:
@@ -149,18 +188,19 @@ def choose_key(headers: dict[str, Header], name: object, split: Split | None, ke
     return chosen
 
 
-def open_array(path: Path, split: Split, key: str | None) -> np.ndarray:
-    """Map an .npy file, or one array of an .npz file, whatever the file is called."""
+def open_array(path: Path, split: Split, key: str | None) -> tuple[FileRows | np.ndarray, str | None]:
+    """An .npy file, or one array of an .npz file and its key, whatever the file is called."""
     try:
         with file_errors("read", path), open(path, "rb") as file:
             magic = file.read(len(NPY_MAGIC))
             file.seek(0)
             if magic == NPY_MAGIC:
-                return map_array(file, read_header(file, path), path)
+                return _rows(file, path), None
             if magic.startswith(ZIP_MAGIC):
                 with zipfile.ZipFile(file) as archive:
                     key = choose_key(npz_headers(archive, path), path, split, key)
-                    return map_member(file, archive, key, path, Budget(path, path.stat().st_size))
+                    with at_member(file, archive, key, Budget(path, path.stat().st_size)) as member:
+                        return _rows(member, path), key
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise FlowsError(f"{path} is damaged or cut off ({error}): copy or save it again") from error
     if not magic:
@@ -168,23 +208,29 @@ def open_array(path: Path, split: Split, key: str | None) -> np.ndarray:
     raise FlowsError(f"{path} is not an .npy or .npz file: convert it with `flows prepare`")
 
 
-def map_member(
-    file: IO[bytes],
-    archive: zipfile.ZipFile,
-    key: str,
-    name: object,
-    budget: Budget,
-    scratch: Path | None = None,
-) -> np.ndarray:
-    """One array of an .npz file: mapped where it lies, or from a temporary file if it is compressed."""
+def _rows(file: IO[bytes], name: object) -> FileRows | np.ndarray:
+    header = read_header(file, name)
+    if not header.fortran_order:
+        return FileRows(file, header, name)
+    _require_values(file, header, name)
+    with spool(file, None) as copy:  # each image is spread over all of it, so it is mapped: ours alone
+        return map_array(copy, header, name)
+
+
+@contextlib.contextmanager
+def at_member(
+    file: IO[bytes], archive: zipfile.ZipFile, key: str, budget: Budget, scratch: Path | None = None
+) -> Iterator[IO[bytes]]:
+    """A file on disk at the start of one array of an .npz: itself, or a temporary one if it is compressed."""
     member = archive.getinfo(key + ".npy")
     if member.compress_type == zipfile.ZIP_STORED:
         file.seek(member.header_offset + 26)  # the lengths of the name and the extra field
         file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-        return map_array(file, read_header(file, name), name)
-    budget.spend(member.file_size)
-    with archive.open(member) as packed, spool(packed, scratch) as unpacked:
-        return map_array(unpacked, read_header(unpacked, name), name)
+        yield file
+    else:
+        budget.spend(member.file_size)
+        with archive.open(member) as packed, spool(packed, scratch) as unpacked:
+            yield unpacked
 
 
 def holds_split(path: Path, split: Split) -> bool:

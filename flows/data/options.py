@@ -10,6 +10,8 @@ from flows.errors import FlowsError
 from flows.settings import Checked, convert
 
 MAX_SIDE = 4096  # of the images written
+MAX_CHANNELS = 256
+MAX_CLASSES = 100_000
 MAX_PIXELS = 128_000_000  # of one image read
 MAX_IMAGE_BYTES = 512 << 20  # of one encoded image or record
 MAX_NESTING = 6  # archives and compressed files within each other
@@ -37,7 +39,9 @@ Shape = tuple[int, int, int]
 Size = tuple[int, int]
 Split = Literal["train", "valid"]
 Layout = Literal["nhwc", "nchw"]
-PixelRange = Literal["8bit", "5bit", "unit", "signed"]
+PixelRange = Literal[
+    "8bit", "5bit", "unit", "signed", "9bit", "10bit", "11bit", "12bit", "13bit", "14bit", "15bit", "16bit"
+]
 
 _DATASET_SIDES = {"imagenet32": 32, "imagenet64": 64, "imagenet64_5bit": 64}
 
@@ -47,7 +51,7 @@ class PixelOptions(Checked):
     """How to read an ambiguous array."""
 
     pixel_range: PixelRange | None = None
-    """What the values mean: 8bit is 0 to 255, 5bit is 0 to 31, unit is 0 to 1, signed is -1 to 1."""
+    """What the values mean: 8bit is 0 to 255, 12bit is 0 to 4095, unit is 0 to 1, signed is -1 to 1."""
     layout: Layout | None = None
     """Channels last (nhwc) or first (nchw), where the shape does not tell."""
     array_key: str | None = None

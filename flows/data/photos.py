@@ -43,6 +43,7 @@ def write_demo_data(folder: PathLike) -> Path:
     patches = [split_patches(photo) for photo in photos]
     for split in _STRIDES:
         images = np.concatenate([of_photo[split] for of_photo in patches])
+        images = images[images.any(axis=(1, 2, 3))]  # black ones would be in both splits
         order = np.random.RandomState(0).permutation(len(images))  # the same in every numpy version
         with atomic(Path(folder) / f"{split}_{SIDE}x{SIDE}.npy") as partial, open(partial, "wb") as file:
             np.save(file, images[order])

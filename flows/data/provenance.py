@@ -2,13 +2,15 @@
 
 A *record* is the small JSON file that `flows prepare` writes beside an array. An *identity* is what
 checkpoints and results keep of a set: count, shape, a fingerprint of a sample of its rows, and the record.
+A *full* identity adds where the file was, and a digest of the checksums of its images.
 """
 
+import contextlib
 import hashlib
 import json
-import logging
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,13 @@ import numpy as np
 
 from flows.errors import unknown
 
-log = logging.getLogger("flows")
-
 Identity = dict[str, Any]
+Record = dict[str, Any]
 
 SAMPLE_ROWS, SAMPLE_VALUES = 1024, 1 << 24
 VAN_DEN_OORD, CHRABASZCZ, UNKNOWN = "van-den-oord", "chrabaszcz", "unknown"
 VERSIONS = (VAN_DEN_OORD, CHRABASZCZ, UNKNOWN)
-MAX_RECORD_BYTES = 1 << 16
+MAX_RECORD_BYTES = 1 << 23
 
 
 def parse_version(text: str) -> str:
@@ -43,9 +44,19 @@ def sample_rows(count: int, shape: tuple[int, ...]) -> np.ndarray:
 
 def fingerprint(count: int, sample: np.ndarray) -> str:
     """A hash of the count, the shape and the sampled pixels; so of no path, date or storage detail."""
-    digest = hashlib.sha256(json.dumps([count, *sample.shape[1:]]).encode())
-    digest.update(np.ascontiguousarray(sample).data)
-    return digest.hexdigest()[:32]
+    mark = hashlib.sha256(json.dumps([count, *sample.shape[1:]]).encode())
+    mark.update(np.ascontiguousarray(sample).data)
+    return mark.hexdigest()[:32]
+
+
+def checksum(image: np.ndarray) -> int:
+    """64 bits that stand for the pixels of one image."""
+    return int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest())
+
+
+def digest(numbers: np.ndarray) -> str:
+    """A hash of checksums or labels, whatever their dtype."""
+    return hashlib.sha256(numbers.astype("<u8").data).hexdigest()[:32]
 
 
 def sketch(sample: np.ndarray) -> str:
@@ -61,22 +72,33 @@ def record_path(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
-def read_record(path: Path, expected_fingerprint: str) -> dict[str, Any] | None:
-    """The record of the array at `path`, if it has one that describes these very images."""
-    places = (record_path(path), record_path(path.resolve()))  # the array may be a link
-    place = next((place for place in places if place.exists()), None)
+def read_record(path: Path) -> Record | None:
+    """The record beside the array at `path`, whatever it describes. A damaged one is empty."""
+    place = beside(path, record_path)
     if place is None:
         return None
-    try:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         with open(place, "rb") as file:
             record = json.loads(file.read(MAX_RECORD_BYTES))
         json.dumps(record, allow_nan=False)  # results will carry it
-        if record["fingerprint"] == expected_fingerprint and record["version"] in VERSIONS:
+        if record["fingerprint"] and record["version"] in VERSIONS:
             return record
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        pass
-    log.warning("ignoring %s, which does not describe %s; `flows prepare` writes a new one", place, path.name)
-    return None
+    return {}
+
+
+def beside(path: Path, name: Callable[[Path], Path]) -> Path | None:
+    """The file that `name` puts beside an array, or beside its target if it is a link."""
+    return next((place for place in (name(path), name(path.resolve())) if place.exists()), None)
+
+
+def alteration(identity: Identity | None) -> str | None:
+    """How `prepare` changed the images, as words for a printed result; None if it kept their pixels."""
+    resizing = ((identity or {}).get("record") or {}).get("resizing")
+    if not resizing:
+        return None
+    crop = f"cropped to {resizing['crop']}" if resizing.get("crop") else None
+    resized = "resized" + " (some enlarged)" * bool(resizing.get("enlarged"))
+    return "images " + " and ".join(filter(None, [crop, resizing.get("images") and resized]))
 
 
 def declared_identity(version: str) -> Identity:
@@ -90,10 +112,13 @@ def version_of(identity: Identity | None) -> str:
 
 
 def same_data(a: Identity | None, b: Identity | None) -> bool:
-    """Whether both are the same images in the same order, as far as their samples show."""
+    """Whether both are the same images in the same order, as far as the identities show."""
     if not a or not b or not a.get("fingerprint"):
         return False
     hashes = {(identity.get("record") or {}).get("sha256") for identity in (a, b)} - {None}
+    one, other = (identity.get("content") or {} for identity in (a, b))
+    if one.get("rows") == other.get("rows") and one.get("digest") != other.get("digest"):
+        return False
     return a["fingerprint"] == b.get("fingerprint") and len(hashes) <= 1
 
 
@@ -108,15 +133,19 @@ def overlap(a: Identity, b: Identity) -> bool:
     return bool(set(a.get("sketch", "").split()) & set(b.get("sketch", "").split()))
 
 
-def provenance_warnings(trained_on: Identity | None, evaluated_on: Identity) -> list[str]:
-    """The reasons why a score on `evaluated_on` is not the held-out score that a reader would expect."""
+def provenance_warnings(
+    trained_on: Identity | None, evaluated_on: Identity, counted: bool = False
+) -> list[str]:
+    """The reasons why a score on `evaluated_on` is not the held-out score that a reader would expect.
+
+    `counted` says that the shared images have been counted, so that what samples show of them adds nothing.
+    """
     if not trained_on:
         return []
     warnings = []
-    if same_data(trained_on, evaluated_on):
-        warnings.append("these images are the model's training data, so the score is not a held-out one")
-    elif overlap(trained_on, evaluated_on):
-        warnings.append("these images overlap the model's training data, so the score is not a held-out one")
+    if not counted and (same_data(trained_on, evaluated_on) or overlap(trained_on, evaluated_on)):
+        verb = "are" if same_data(trained_on, evaluated_on) else "overlap"
+        warnings.append(f"these images {verb} the model's training data, so the score is not a held-out one")
     trained, evaluated = version_of(trained_on), version_of(evaluated_on)
     if trained != evaluated and UNKNOWN not in (trained, evaluated):
         warnings.append(

@@ -41,7 +41,8 @@ def read_npz(entry: Entry, request: Request) -> Iterator[Piece]:
     with entry.on_disk(request.scratch) as file, zipfile.ZipFile(file) as archive:
         headers = arrays.npz_headers(archive, entry.label)
         if key := _choose(headers, headers, entry, request):
-            array = arrays.map_member(file, archive, key, entry.label, entry.budget, request.scratch)
+            with arrays.at_member(file, archive, key, entry.budget, request.scratch) as member:
+                array = arrays.map_array(member, arrays.read_header(member, entry.label), entry.label)
             yield from _named_blocks(array, key, headers, entry, request)
             if archive.getinfo(f"{key}.npy").compress_type == zipfile.ZIP_STORED:
                 with archive.open(f"{key}.npy") as member:  # it was mapped, so its checksum is still unread

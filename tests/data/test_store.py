@@ -170,3 +170,49 @@ def test_opening_a_file_of_imagenet64s_size_copies_only_a_sample(tmp_path):
         tracemalloc.stop()
         os.unlink(path)
     assert_same(images.read([1_281_148])[0], last)
+
+
+@pytest.mark.parametrize("bits", [9, 12, 16])
+def test_deep_values_give_their_top_bits(bits):
+    deep = (CLEAN.astype(np.uint16) << (bits - 8)) + (2 ** (bits - 8) - 1)
+    for values in (deep, deep.astype(np.float32)):
+        assert_same(everything(ImageSet.from_array(values, ArrayOptions(pixel_range=f"{bits}bit"))), CLEAN)
+    for values in (deep.astype(int) * 2, CLEAN, CLEAN / 255):
+        with pytest.raises(FlowsError, match="do not fit"):
+            ImageSet.from_array(values, ArrayOptions(pixel_range=f"{bits}bit"))
+
+
+LABELS = np.arange(12) % 5
+
+
+def test_labels_follow_their_images(tmp_path):
+    write_folder(tmp_path, {"train.npy": npy(CLEAN), "train.labels.npy": npy(LABELS.astype(np.uint8))})
+    keras = npz(x_train=CLEAN[:2], y_train=[7, 7], x_test=CLEAN, y_test=LABELS[:, None])
+    for images in (
+        open_images(tmp_path, "train"),
+        open_images(write_file(tmp_path / "k.npz", keras), "valid"),
+        ImageSet.from_array(CLEAN, labels=list(LABELS)),
+    ):
+        part = images.subset(2, 99).subset(3, 6)
+        assert_same(part.labels(), LABELS[5:8])
+        assert (part.classes, part.class_names) == (5, None)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (None, "train.labels.npy is missing"),
+        (LABELS[1:], "11 labels for 12 images"),
+        (LABELS - 1, "negative label -1"),
+        (LABELS << 40, "out of the range"),
+        (LABELS / 2, "not integers"),
+        (LABELS.astype(str), "not integers"),
+        (np.eye(5)[LABELS], "one-hot"),
+    ],
+)
+def test_bad_labels_are_refused(tmp_path, labels, message):
+    write_folder(
+        tmp_path, {"train.npy": npy(CLEAN)} | ({} if labels is None else {"train.labels.npy": npy(labels)})
+    )
+    with pytest.raises(FlowsError, match=message):
+        open_images(tmp_path, "train").labels()

@@ -3,7 +3,8 @@ import pytest
 
 from data_prep import cifar10, imagenet, mnist
 from flows.data import photos, versions
-from flows.data.store import open_images, provenance_warnings
+from flows.data.audit import content_warnings, count_seen
+from flows.data.store import open_images
 from tests.ingest.builders import assert_same, idx, noise, pngs, python2_batch, write_folder, write_tar
 
 
@@ -52,4 +53,4 @@ def test_demo_data(tmp_path):
     photos.write_demo_data(tmp_path)
     train, valid = open_images(tmp_path, "train"), open_images(tmp_path, "valid")
     assert train.shape == valid.shape == (32, 32, 3) and len(train) > 5000 and len(valid) > 100
-    assert provenance_warnings(train.identity(), valid.identity()) == []
+    assert count_seen([train], valid).count == 0 and content_warnings(train) == []

@@ -1,0 +1,188 @@
+"""What makes a bits/dim misleading: images that were trained on, and images that are too easy."""
+
+import contextlib
+import functools
+import glob
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from flows.data.arrays import open_array
+from flows.data.options import PixelOptions
+from flows.data.provenance import Identity, checksum, digest
+from flows.data.store import ImageSet
+from flows.errors import FlowsError
+from flows.files import PathLike
+
+_LOOK_ROWS, _LOOK_BYTES, _LOOK_RUNS = 2048, 16 << 20, 16
+_USUAL_GREY = 0.1  # sets of colour photographs have a few
+_USUAL_NEAR = 0.02  # one in 200 of MNIST's digits passes for a copy of another
+
+
+class Seen(NamedTuple):
+    """How many of some images were trained on."""
+
+    count: int | None
+    """None if that cannot be known."""
+    of: int
+    at_least: int
+    reason: str | None
+    """Why it cannot be known."""
+
+    def warning(self, images: str = "scored images") -> str | None:
+        if self.at_least:
+            share = f"{'at least ' * (self.count is None)}{self.at_least:,} of the {self.of:,} {images}"
+            return f"{share} are in the model's training data, so the score is not a held-out one"
+        return self.reason and f"cannot tell how many of the {images} were trained on: {self.reason}"
+
+
+def count_seen(
+    trained_on: Sequence[Identity | ImageSet | None],
+    images: ImageSet,
+    wait: float = 0.0,
+    places: Iterable[PathLike] = (),
+) -> Seen:
+    """Count the `images` that equal, pixel for pixel, an image of any of the sets `trained_on`.
+
+    A set that is given by its identity is sought where that says it was, beside `images`, and at `places`
+    (files or folders). One above 1 GiB is read in the background, for `wait` more seconds at most.
+    """
+    scored, places = images.checksums(), [Path(place) for place in places]
+    seen, reason = np.zeros(len(images), bool), None
+    for known in trained_on or [None]:
+        if isinstance(known, ImageSet):
+            checksums, count = known.checksums(wait), len(known)
+        elif not (known and known.get("fingerprint")):
+            reason = "the checkpoint does not say which images it was trained on"
+            continue
+        elif known["shape"] != list(images.shape):
+            continue
+        elif (found := _checksums_of(known, images, wait, places)) is not None:
+            checksums, count = found, known["count"]
+        else:
+            path = (known.get("file") or {}).get("path")
+            reason = (
+                f"the training file {path} is gone or has changed"
+                if path
+                else "the training images are not at hand"
+            )
+            continue
+        seen |= np.isin(scored, checksums)
+        if len(checksums) < count:
+            reason = f"only {len(checksums):,} of the {count:,} training images have been read so far"
+    found_count, reason = int(seen.sum()), None if seen.all() else reason
+    return Seen(None if reason else found_count, len(images), found_count, reason)
+
+
+def _checksums_of(identity: Identity, near: ImageSet, wait: float, places: list[Path]) -> np.ndarray | None:
+    for whole in _candidates(identity, near, places):
+        with contextlib.suppress(FlowsError):
+            part = _part(whole, *identity.get("rows", (0, identity["count"])))
+            if len(part) == identity["count"] and part.identity()["fingerprint"] == identity["fingerprint"]:
+                checksums, content = part.checksums(wait), identity.get("content")
+                if not content or len(checksums) < content["rows"]:
+                    return checksums
+                if digest(checksums[: content["rows"]]) == content["digest"]:
+                    return checksums
+    return None
+
+
+def _candidates(identity: Identity, near: ImageSet, places: list[Path]) -> Iterator[ImageSet]:
+    yield near.whole
+    file = identity.get("file") or {}
+    paths = [Path(file["path"])] if file else []
+    pattern = glob.escape(paths[0].name) if file else "*train*.np[yz]"
+    for place in [*places, *([near.path.parent] if near.path else [])]:
+        paths += sorted(place.glob(pattern)) if place.is_dir() else [place]
+    for path in paths:
+        with contextlib.suppress(FlowsError, OSError):
+            options = PixelOptions(file.get("pixel_range"), file.get("layout"), file.get("array_key"))
+            if path.is_file():
+                yield _reopen(path, options, path.stat().st_ctime_ns)
+
+
+# A watcher asks at every checkpoint, and a large file should be read once.
+@functools.lru_cache(maxsize=2)
+def _reopen(path: Path, options: PixelOptions, _changed: int) -> ImageSet:
+    return ImageSet(open_array(path, "train", options.array_key)[0], options, path)
+
+
+_part = functools.lru_cache(maxsize=2)(ImageSet.subset)
+
+
+def content_warnings(images: ImageSet, bits: int = 8) -> list[str]:
+    """Why the bits/dim of a model of `bits` on these images would mislead. A large set is judged by a part."""
+    sample = images.read(_rows_to_look_at(images))
+    of = f"of {_these(len(sample), len(images))}"
+    warnings = []
+    constant = (sample == sample[:, :1, :1]).all(axis=(1, 2, 3)) & (sample[0, ..., 0].size > 1)
+    if constant.any():
+        warnings.append(f"{constant.sum():,} {of} are constant (one colour), which flatters bits/dim")
+    if images.shape[2] == 3:
+        equal = (sample[..., 0] == sample[..., 1]) & (sample[..., 1] == sample[..., 2])
+        grey = int((equal.mean(axis=(1, 2)) >= 0.99)[~constant].sum())
+        if grey > _USUAL_GREY * len(sample):
+            warnings.append(
+                f"{grey:,} {of} are grey but stored as colour, and three copies of one channel flatter "
+                "bits/dim: prepare them with --channels 1"
+            )
+    used = np.zeros(2**bits, bool)
+    for image in sample:
+        used[image >> (8 - bits)] = True
+    if used.sum() <= len(used) // 2 and sample.size >= 4 * len(used):
+        warnings.append(
+            f"{_these(len(sample), len(images))} use only {used.sum()} of the {len(used)} levels, which "
+            "flatters bits/dim: check --pixel-range and --bits"
+        )
+    checksums = images.checksums(wait=0)
+    if len(checksums) < len(images):
+        checksums = np.fromiter(map(checksum, sample), np.uint64)
+    if repeats := len(checksums) - len(np.unique(checksums)):
+        warnings.append(
+            f"{repeats:,} of {_these(len(checksums), len(images))} are duplicates, which weigh more "
+            "than the others and can leak into validation"
+        )
+    if (near := _near_copies(sample[~constant])) > _USUAL_NEAR * len(sample):
+        warnings.append(
+            f"{near:,} {of} are near copies of others, as thumbnails beside their originals are, and can leak "
+            "into validation"
+        )
+    return warnings
+
+
+def _these(looked_at: int, count: int) -> str:
+    return f"the {count:,} images" if looked_at == count else f"the {looked_at:,} images looked at"
+
+
+def _rows_to_look_at(images: ImageSet) -> np.ndarray:
+    """A few runs of neighbours, spread over the set: a copy tends to lie next to its original."""
+    most = min(_LOOK_ROWS, max(2, _LOOK_BYTES // math.prod(images.shape)))
+    if len(images) <= most:
+        return np.arange(len(images))
+    length = max(2, most // _LOOK_RUNS)
+    starts = np.linspace(0, len(images) - length, most // length).astype(np.int64)
+    return (starts[:, None] + np.arange(length)).ravel()
+
+
+def _near_copies(sample: np.ndarray) -> int:
+    """The images that differ from an earlier one, but by far less than a shift of one pixel would make."""
+    count, height, width, _ = sample.shape
+    if count < 2 or min(height, width) < 8:
+        return 0
+    # Steps between neighbouring pixels, at 256 places: unlike pixels, they differ between similar scenes.
+    rows, columns = (np.unique(np.linspace(0, side - 2, 16).astype(int)) for side in (height, width))
+    here, right, below = (
+        sample[:, rows + down][:, :, columns + across].mean(axis=3, dtype=np.float32)
+        for down, across in ((0, 0), (0, 1), (1, 0))
+    )
+    steps = np.stack([right - here, below - here], axis=1).reshape(count, -1)
+    steps /= np.maximum(np.linalg.norm(steps, axis=1, keepdims=True), 1e-9)
+    likeness = np.tril(steps @ steps.T, -1)
+    near = 0
+    for row in np.flatnonzero(likeness.max(axis=1) > 0.9):
+        image, other = sample[row].astype(np.float32), sample[likeness[row].argmax()]
+        near += bool(0 < np.abs(image - other).mean() < 0.5 * np.abs(np.diff(image, axis=1)).mean())
+    return near
