@@ -20,11 +20,11 @@ from flows.data.options import Split
 from flows.data.store import ArrayOptions, ImageSet, provenance_warnings
 from flows.distributed import Group, job
 from flows.errors import FlowsError
-from flows.evaluation.options import EvaluationOptions
-from flows.evaluation.scoring import score_all
+from flows.evaluation.options import ScoringOptions
+from flows.evaluation.scoring import bits_per_dim
 from flows.files import PathLike, write_json
 from flows.models.model import Model
-from flows.models.sums import bound
+from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
 from flows.using.inputs import Data, chunks, first_rows, open_for
 from flows.using.outputs import check_files, write_columns
@@ -82,69 +82,79 @@ def detect(
     arrays: ArrayOptions | None = None,
 ) -> Detection:
     """How well each score tells the foreign images `other` from `data`. The flags of `flows ood`."""
-    EvaluationOptions(iw_samples, limit, seed, precision).checked()
+    files: Any = (json, per_image)
+    options = ScoringOptions(iw_samples, limit, seed, precision, *files, split, arrays or ArrayOptions())
     with job() as group:
-        model, stored = load_shared(group, checkpoint, weights, flow_constructor, precision)
-        second, checkpoints = None, [stored.path]
+        loaded = [load_shared(group, checkpoint, weights, flow_constructor, precision)]
         if reference is not None:
-            second, described = load_shared(group, reference, weights, reference_constructor, precision)
-            checkpoints.append(described.path)
-            if (second.shape, second.levels) != (model.shape, model.levels):
-                raise FlowsError(
-                    f"--reference takes {second.spec.bits}-bit images of shape {second.shape}, but the model "
-                    f"takes {model.spec.bits}-bit ones of shape {model.shape}: a ratio needs the same in both"
-                )
-        sets = {
-            name: first_rows(open_for(model.spec, source, split, arrays or ArrayOptions()), limit)
-            for name, source in {"data": data, "other": other}.items()
-        }
-        inputs = [*checkpoints, *(images.path for images in sets.values())]
-        group.on_chief(lambda: check_files({"--json": json, "--per-image": per_image}, inputs))
-        audit = {
-            "iw_samples": int(iw_samples),
-            "seed": int(seed),
-            "precision": precision,
-            "weights": weights,
-            "weights_hash": model.weights_hash(),
-            "reference_weights_hash": second.weights_hash() if second else None,
-            **{name: images.identity() for name, images in sets.items()},
-            "warnings": provenance_warnings(stored.data, sets["data"].identity()),
-            "version": __version__,
-        }
-        group.require_same("the images and settings", audit)
-        for warning in provenance_warnings(stored.data, sets["data"].identity()):
-            log.warning("--data: %s", warning)
-        familiar, foreign = (
-            _scores(model, second, group, images, iw_samples, seed) for images in sets.values()
+            loaded.append(load_shared(group, reference, weights, reference_constructor, precision))
+        return tell_apart(group, loaded, weights, {"data": data, "other": other}, options)
+
+
+def tell_apart(
+    group: Group,
+    loaded: list[tuple[Model, Checkpoint]],
+    weights: str,
+    sources: dict[str, Data],
+    options: ScoringOptions,
+) -> Detection:
+    """`detect`, for the `loaded` model and perhaps its reference, on the `sources` "data" and "other"."""
+    (model, stored), second = loaded[0], loaded[1][0] if loaded[1:] else None
+    if second and (second.shape, second.levels) != (model.shape, model.levels):
+        raise FlowsError(
+            f"--reference takes {second.spec.bits}-bit images of shape {second.shape}, but the model "
+            f"takes {model.spec.bits}-bit ones of shape {model.shape}: a ratio needs the same in both"
         )
-        result = Detection({name: separation(familiar[name], foreign[name]) for name in familiar}, audit)
-        if group.is_chief and json:
-            write_json(json, {"scores": dataclasses.asdict(result)["scores"], **audit})
-        if group.is_chief and per_image:
-            labels: dict[str, list] = {
-                "set": [name for name, images in sets.items() for _ in range(len(images))],
-                "index": [row for images in sets.values() for row in range(len(images))],
-            }
-            write_columns(per_image, labels | {name: [*familiar[name], *foreign[name]] for name in familiar})
-        return result
+    sets = {
+        name: first_rows(open_for(model.spec, source, options.split, options.arrays), options.limit)
+        for name, source in sources.items()
+    }
+    inputs = [*(described.path for _, described in loaded), *(images.path for images in sets.values())]
+    group.on_chief(lambda: check_files({"--json": options.json, "--per-image": options.per_image}, inputs))
+    audit: dict[str, Any] = {
+        **{name: getattr(options, name) for name in ("iw_samples", "seed", "precision")},
+        "weights": weights,
+        "weights_hash": model.weights_hash(),
+        "reference_weights_hash": second.weights_hash() if second else None,
+        **{name: images.identity() for name, images in sets.items()},
+        "warnings": provenance_warnings(stored.data, sets["data"].identity()),
+        "version": __version__,
+    }
+    group.require_same("the images and settings", audit)
+    for warning in audit["warnings"]:
+        log.warning("--data: %s", warning)
+    familiar, foreign = (_scores(model, second, group, images, options) for images in sets.values())
+    result = Detection({name: separation(familiar[name], foreign[name]) for name in familiar}, audit)
+    if group.is_chief and options.json:
+        write_json(options.json, {"scores": dataclasses.asdict(result)["scores"], **audit})
+    if group.is_chief and options.per_image:
+        columns: dict[str, list] = {
+            "set": [name for name, images in sets.items() for _ in range(len(images))],
+            "index": [row for images in sets.values() for row in range(len(images))],
+        }
+        write_columns(
+            options.per_image, columns | {name: [*familiar[name], *foreign[name]] for name in familiar}
+        )
+    return result
 
 
 def _scores(
-    model: Model, reference: Model | None, group: Group, images: ImageSet, iw_samples: int, seed: int
+    model: Model, reference: Model | None, group: Group, images: ImageSet, options: ScoringOptions
 ) -> dict[str, np.ndarray]:
     """Each score [N] of `images`, on every rank. The ratio needs a `reference` model."""
 
-    def bits_per_dim(scorer: Model) -> np.ndarray:
-        values = bound(score_all(scorer, group, images, iw_samples, seed), scorer.dims)
+    def bound(scorer: Model) -> np.ndarray:
+        values = bits_per_dim(scorer, group, images, options.iw_samples, options.seed, quiet=False)
+        assert values is not None
         if len(bad := np.flatnonzero(~np.isfinite(values))):
             raise FlowsError(
                 f"image {bad[0]} of {images.path} has a non-finite score: try --precision float64"
             )
         return values
 
-    scores = {"likelihood": bits_per_dim(model)}
+    scores = {"likelihood": bound(model)}
     if reference is not None:
-        scores["likelihood_ratio"] = scores["likelihood"] - bits_per_dim(reference)
+        scores["likelihood_ratio"] = scores["likelihood"] - bound(reference)
     levels = (image for rows in chunks(len(images)) for image in model.to_levels(images.read(rows)))
     scores["compression"] = scores["likelihood"] - np.fromiter(map(compressed_bits_per_dim, levels), float)
     return scores

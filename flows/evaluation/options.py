@@ -1,17 +1,20 @@
-"""The settings of an evaluation, and the limits on what a user may ask for."""
+"""The settings of an evaluation. The commands read them without loading TensorFlow."""
 
-import dataclasses
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from flows.errors import FlowsError, unknown
+from annotated_types import Interval
+
+from flows.data.options import ArrayOptions, Split
+from flows.errors import FlowsError
+from flows.settings import Amount, Checked, Positive, Seed
 
 MAX_IW_SAMPLES = 2**24
-MAX_MICRO_BATCH = 1024
 MAX_SEED = 2**63 - 1
+Draws = Annotated[int, Interval(ge=1, le=MAX_IW_SAMPLES)]
 
 
 def whole_number(flag: str, value: object, low: int, high: int | None = None) -> int:
@@ -28,36 +31,67 @@ def require_not_negative(flag: str, value: float) -> None:
 
 
 @dataclass(frozen=True)
-class EvaluationOptions:
+class ScoringOptions(Checked):
     """What to measure, and where to write it."""
 
-    iw_samples: int = 1024
+    iw_samples: Draws = 1024
     """Importance samples per image, K."""
-    limit: int | None = None
+    limit: Positive | None = None
     """Score only the first rows of the data."""
-    seed: int = 0
+    seed: Seed = 0
     """Keys the noise, together with each image's row and the number of the draw."""
     precision: Literal["float32", "float64"] = "float32"
     """Of the networks. Sums over draws are always float64."""
     json: Path | None = None
-    """Write the result to this file. Progress is saved beside it."""
+    """Write the result to this file."""
     per_image: Path | None = None
     """Write each image's result to this CSV file."""
-    save_every: float = 60.0
-    """Seconds between saves of the progress."""
-    micro_batch: int | None = None
+    split: Split = "valid"
+    """Which file of a folder."""
+    arrays: ArrayOptions = field(default_factory=ArrayOptions)
+
+
+@dataclass(frozen=True)
+class EvaluationOptions(ScoringOptions):
+    """What to measure, and where to write it."""
+
+    save_every: Amount = 60.0
+    """Seconds between saves of the progress, which lies beside the result."""
+    micro_batch: Annotated[int, Interval(ge=1, le=1024)] | None = None
     """Draws per pass through the model; lower it if memory runs out. Default: chosen by model size."""
 
     def checked(self) -> "EvaluationOptions":
-        """These options with plain ints and paths; an error if one is out of range."""
-        if self.precision not in ("float32", "float64"):
-            raise unknown("precision for evaluation", self.precision, ["float32", "float64"])
-        require_not_negative("--save-every", self.save_every)
-        if self.micro_batch is not None:
-            whole_number("--micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
-        return dataclasses.replace(
-            self,
-            iw_samples=whole_number("--iw-samples", self.iw_samples, 1, MAX_IW_SAMPLES),
-            limit=None if self.limit is None else whole_number("--limit", self.limit, 1),
-            seed=whole_number("--seed", self.seed, 0, MAX_SEED),
-        )
+        return self
+
+
+@dataclass(frozen=True)
+class WatchOptions(Checked):
+    """Following a run as it trains."""
+
+    watch: bool = False
+    """Score each checkpoint of a run folder as it appears, until the run ends."""
+    watch_timeout: Amount = 3600.0
+    """With --watch, end after this many seconds without a new checkpoint."""
+    watch_dir: Path | None = None
+    """With --watch, write evaluations/ and tensorboard/ here instead of in the run folder."""
+
+
+@dataclass(frozen=True)
+class ReportOptions(Checked):
+    """What the page shows."""
+
+    out: Path | None = None
+    """The .html file. Default: report.html in the run folder."""
+    evaluation: Path | None = None
+    """The --json file of an evaluation. Default: the newest in the run folder."""
+    data: Path | None = None
+    """The evaluated images, if they have moved; or the images for a quick evaluation, if there is none."""
+    iw_samples: Draws = 16
+    """K of the quick evaluation, which is made when there is none with K above 1."""
+    limit: Positive = 64
+    """Images in the quick evaluation."""
+    temperatures: tuple[Amount, ...] = (0.5, 0.7, 0.85, 1.0)
+    """One grid of samples for each."""
+    count: Annotated[int, Interval(ge=1, le=1024)] = 16
+    """Samples per grid."""
+    arrays: ArrayOptions = field(default_factory=ArrayOptions)

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from flows.errors import FlowsError
+from flows.errors import FlowsError, file_errors
 from flows.files import PathLike, write_json
 from flows.models.sums import TERMS, bound, effective_sample_size, elbo_term
+from flows.runs.layout import Run
 from flows.using.outputs import write_columns
 
 STILL_FALLING = 1e-4  # bits/dim: the last digit that is printed
@@ -187,15 +188,14 @@ class SavedEvaluation:
 
 def result_file(path: PathLike) -> Path:
     """`path` itself, or the evaluation that training left in the run folder `path`."""
-    return Path(path) / "evaluation.json" if Path(path).is_dir() else Path(path)
+    return Run(path).evaluation if Path(path).is_dir() else Path(path)
 
 
 def read_evaluation(path: PathLike) -> SavedEvaluation:
     path = result_file(path)
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError("over 1 GiB")
-        text = path.read_text(encoding="utf-8")
+        with file_errors("read", path, "`flows evaluate --json` writes it"):
+            text = path.read_text(encoding="utf-8") if path.stat().st_size <= MAX_FILE_BYTES else ""
         if text.lstrip().startswith("{"):
             fields = json.loads(text)
             columns = fields["per_image"]
@@ -206,10 +206,6 @@ def read_evaluation(path: PathLike) -> SavedEvaluation:
         checksums = [int(checksum, 16) for checksum in columns["checksum"]]
         bpd = np.array(columns["bpd"], np.float64).reshape(len(checksums))  # null becomes NaN
         return SavedEvaluation(path, fields, bpd, checksums)
-    except OSError as error:
-        raise FlowsError(
-            f"cannot read {path}: {error.strerror}; `flows evaluate --json` writes it"
-        ) from error
     except (ValueError, LookupError, TypeError, RecursionError, csv.Error) as error:
         raise FlowsError(
             f"{path} is not a whole result of `flows evaluate`: give its --json or --per-image file"

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import logging
-import math
 import time
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +20,7 @@ from flows.evaluation.result import Evaluation
 from flows.evaluation.scoring import ROUND_SECONDS, score
 from flows.files import PathLike
 from flows.models.model import Model
-from flows.models.sums import milestones
+from flows.models.sums import in_bits, milestones
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
 from flows.using.inputs import Data, checksums_of, first_rows, open_for
@@ -60,18 +59,38 @@ def evaluate(
     The arguments are the flags of `flows evaluate`. Under `mpiexec` all ranks call this, and all get the
     result. After SIGTERM, SIGUSR1 or SIGINT all raise `Stopped`.
     """
-    json, per_image = (None if path is None else Path(path) for path in (json, per_image))
-    options = EvaluationOptions(iw_samples, limit, seed, precision, json, per_image, save_every, micro_batch)
-    options = options.checked()
+    files: Any = (json, per_image)
+    options = EvaluationOptions(
+        iw_samples, limit, seed, precision, *files, split, arrays or ArrayOptions(), save_every, micro_batch
+    )
     with StopSignals() as stop, job(cluster) as group:
         model, stored = load_shared(group, checkpoint, weights, flow_constructor, precision)
-        result = Evaluator(group, model, stored, weights, data, split, arrays, options).run(stop)
-    if result is None:
-        raise Stopped
-    return result
+        return EvaluationJob(group, model, stored, weights, data, options).run(stop)
+
+
+def evaluate_run(
+    group: Group,
+    stop: StopSignals,
+    model: Model,
+    stored: Checkpoint,
+    images: ImageSet,
+    options: EvaluationOptions,
+    labels: np.ndarray | None = None,
+) -> Evaluation | None:
+    """The closing evaluation of a run, whose averaged weights `model` holds. None if `stop` came first."""
+    try:
+        return EvaluationJob(group, model, stored, "ema", images, options).run(stop)
+    except Stopped:
+        return None
 
 
 class Evaluator:
+    def __init__(self, group: Group, model: Model, stored: Checkpoint, *rest: Any) -> None:
+        options = dataclasses.replace(rest[4], arrays=rest[3])
+        self.run = lambda stop: evaluate_run(group, stop, model, stored, rest[1], options)
+
+
+class EvaluationJob:
     """One model on one set of images. Every rank builds one and runs it; only rank 0 touches files."""
 
     def __init__(
@@ -81,12 +100,9 @@ class Evaluator:
         stored: Checkpoint,
         weights: str,
         data: Data,
-        split: Split,
-        arrays: ArrayOptions | None,
         options: EvaluationOptions,
     ) -> None:
-        arrays = arrays or ArrayOptions()
-        whole = open_for(model.spec, data, split, arrays)
+        whole = open_for(model.spec, data, options.split, options.arrays)
         self._group, self._model, self._options = group, model, options
         model.micro_batch = options.micro_batch or model.micro_batch
         self._images = first_rows(whole, options.limit)
@@ -114,8 +130,8 @@ class Evaluator:
             "data": whole.identity(),
             "images_hash": images_hash,
             "data_path": whole.path and str(whole.path.absolute()),
-            "data_split": split,
-            "data_options": dataclasses.asdict(arrays),
+            "data_split": options.split,
+            "data_options": dataclasses.asdict(options.arrays),
             "trained_on": stored.data,
             "chosen_on_these_images": _was_chosen_on(stored, self._images),
             "device": group.device,
@@ -123,30 +139,24 @@ class Evaluator:
             "version": __version__,
         }
 
-    def run(self, stop: StopSignals) -> Evaluation | None:
-        """The result, on every rank; None if `stop` came first."""
+    def run(self, stop: StopSignals) -> Evaluation:
+        """The result, on every rank. All raise `Stopped` if `stop` comes first."""
         group, options = self._group, self._options
         for caution in self._cautions:
             log.warning("%s", caution)
         starts = group.on_chief(self._take_up_progress)
         self.audit["reused_draws"] = int(starts["draws"].sum(dtype=np.int64))
         saved_at = time.monotonic()
-        for rows, records in score(
-            self._model,
-            group,
-            self._images,
-            starts,
-            options.iw_samples,
-            options.seed,
-            round_seconds=min(ROUND_SECONDS, options.save_every),
-            should_stop=lambda: stop.received,
-        ):
+        work = (self._model, group, self._images, starts, options.iw_samples, options.seed)
+        for rows, records in score(*work, lambda: stop.received, min(ROUND_SECONDS, options.save_every)):
             if group.is_chief:
                 self.progress.add(rows, records)
                 if time.monotonic() - saved_at >= options.save_every:
                     self._save()
                     saved_at = time.monotonic()
-        return group.on_chief(self._finish)
+        if result := group.on_chief(self._finish):
+            return result
+        raise Stopped
 
     def _take_up_progress(self) -> np.ndarray:
         count, iw_samples = len(self._images), self._options.iw_samples
@@ -167,8 +177,8 @@ class Evaluator:
         """Whether a saved draw comes out again. No key can tell that a constructor's code was edited."""
         model, rows = self._model, np.array([row])
         terms = model.draw_terms(model.to_levels(self._images.read(rows)), rows, range(1), self._options.seed)
-        saved, tolerance = self.progress.at(1)["log_sum"][row], REPEATABLE * model.dims * math.log(2)
-        return bool(np.isclose(terms.log_weight[0, 0], saved, rtol=1e-6, atol=tolerance, equal_nan=True))
+        nats = np.array([terms.log_weight[0, 0], self.progress.at(1)["log_sum"][row]])
+        return bool(np.isclose(*in_bits(nats, model.dims), rtol=1e-6, atol=REPEATABLE, equal_nan=True))
 
     def _save(self) -> bool:
         try:

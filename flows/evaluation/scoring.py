@@ -11,13 +11,9 @@ from flows.data.store import ImageSet
 from flows.distributed import Group
 from flows.meter import Meter
 from flows.models.model import Model
-from flows.models.sums import add_draws, milestones, no_draws
+from flows.models.sums import add_draws, bound, milestones, no_draws
 
 ROUND_SECONDS = 8.0
-Update = tuple[np.ndarray, np.ndarray]
-"""Rows of the data, and a record that each has reached. A row may come several times."""
-Batch = tuple[int, np.ndarray, np.ndarray]
-"""How many weights one call of the model drew, and its update."""
 
 
 def score(
@@ -27,43 +23,62 @@ def score(
     starts: np.ndarray,
     iw_samples: int,
     seed: int,
+    should_stop: Callable[[], bool],
     round_seconds: float = ROUND_SECONDS,
-    should_stop: Callable[[], bool] = lambda: False,
-) -> Iterator[Update]:
+    quiet: bool = False,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Bring the first images from their records `starts` to `iw_samples` draws.
 
-    Every rank gets everyone's updates about every `round_seconds`. The clock decides only when the ranks
-    meet, never what is computed. All end together: when done, or once `should_stop` is true on any rank.
+    About every `round_seconds`, every rank gets everyone's news: rows of the data, and a record that each
+    has reached. The clock decides only when the ranks meet, never what is computed. All end together: when
+    done, or once `should_stop` is true on any rank.
     """
-    pending = np.flatnonzero(starts["draws"] < iw_samples)
-    batches = _batches(model, images, pending[group.rank :: group.size], starts, iw_samples, seed)
-    done, total = int(starts["draws"].sum(dtype=np.int64)), len(starts) * iw_samples
-    quota = 1
-    with Meter(done, total, "draws", shown=group.is_chief) as meter:
+    records, wanted = starts.copy(), milestones(iw_samples)
+    mine = np.flatnonzero(starts["draws"] < iw_samples)[group.rank :: group.size]
+    calls = _calls(mine, starts["draws"][mine], iw_samples, batch_size(model))
+    done, total, quota = int(starts["draws"].sum(dtype=np.int64)), len(starts) * iw_samples, 1
+    with Meter(done, total, "draws", shown=group.is_chief and not quiet) as meter:
         while done < total:
-            began = time.monotonic()
-            finished: list[Batch] = []
-            while len(finished) < quota and not should_stop() and (batch := next(batches, None)):
-                finished.append(batch)
-            reports = group.allgather((finished, time.monotonic() - began, should_stop()))
-            if finished := list(itertools.chain.from_iterable(report[0] for report in reports)):
-                draws, rows, records = zip(*finished, strict=True)
-                done += sum(draws)
-                meter.advance(sum(draws))
-                yield np.concatenate(rows), np.concatenate(records)
-            if any(stop for _, _, stop in reports):
+            began, news = time.monotonic(), []
+            for rows, draws in itertools.islice(calls, quota):
+                if should_stop():
+                    break
+                terms = model.draw_terms(model.to_levels(images.read(rows)), rows, draws, seed)
+                running = add_draws(records[rows], terms)
+                records[rows] = running[:, -1]
+                kept = running[:, np.isin(running["draws"][0], [*wanted, draws.stop])]
+                news.append((running.size, np.repeat(rows, kept.shape[1]), kept.ravel()))
+            reports = group.allgather((news, time.monotonic() - began, should_stop()))
+            everyones, seconds, stops = zip(*reports, strict=True)
+            if news := list(itertools.chain(*everyones)):
+                counts, owners, reached = zip(*news, strict=True)
+                done += sum(counts)
+                meter.advance(sum(counts))
+                yield np.concatenate(owners), np.concatenate(reached)
+            if any(stops):
                 return
-            slowest = max(1e-6, *(seconds for _, seconds, _ in reports))
-            quota = max(1, min(8 * quota, int(quota * round_seconds / slowest)))
+            quota = max(1, min(8 * quota, int(quota * round_seconds / max(1e-6, *seconds))))
 
 
-def score_all(model: Model, group: Group, images: ImageSet, iw_samples: int, seed: int) -> np.ndarray:
-    """Every image's record after `iw_samples` draws, on every rank. Nothing is saved on the way."""
+def bits_per_dim(
+    model: Model,
+    group: Group,
+    images: ImageSet,
+    iw_samples: int = 1,
+    seed: int = 0,
+    *,
+    should_stop: Callable[[], bool] = lambda: False,
+    labels: np.ndarray | None = None,
+    quiet: bool = True,
+) -> np.ndarray | None:
+    """Each image's bound [N], on every rank; None if `should_stop` cut it short. Nothing is saved."""
     final = no_draws(len(images))
-    for rows, records in score(model, group, images, final.copy(), iw_samples, seed):
+    for rows, records in score(
+        model, group, images, final.copy(), iw_samples, seed, should_stop, quiet=quiet
+    ):
         complete = records["draws"] == iw_samples
         final[rows[complete]] = records[complete]
-    return final
+    return bound(final, model.dims) if final["draws"].all() else None
 
 
 def batch_size(model: Model) -> int:
@@ -74,21 +89,10 @@ def batch_size(model: Model) -> int:
     return 2 ** (min(max(affordable, max(8, model.micro_batch) * workers()), 1024).bit_length() - 1)
 
 
-def _batches(
-    model: Model, images: ImageSet, mine: np.ndarray, starts: np.ndarray, iw_samples: int, seed: int
-) -> Iterator[Batch]:
-    """This rank's work on the rows `mine`, one call of the model at a time, finishing begun images first."""
-    size, wanted = batch_size(model), milestones(iw_samples)
-    for start in map(int, np.unique(starts["draws"][mine])[::-1]):
-        alike = mine[starts["draws"][mine] == start]
-        draws_per_call = min(size, iw_samples - start)
-        images_per_call = size // draws_per_call
-        for first_row in range(0, len(alike), images_per_call):
-            rows = alike[first_row : first_row + images_per_call]
-            levels, sums = model.to_levels(images.read(rows)), starts[rows]
-            for first_draw in range(start, iw_samples, draws_per_call):
-                draws = range(first_draw, min(first_draw + draws_per_call, iw_samples))
-                running = add_draws(sums, model.draw_terms(levels, rows, draws, seed))
-                sums = running[:, -1]
-                kept = running[:, np.isin(running["draws"][0], [*wanted, draws.stop])]
-                yield running.size, np.repeat(rows, kept.shape[1]), kept.ravel()
+def _calls(rows: np.ndarray, done: np.ndarray, goal: int, size: int) -> Iterator[tuple[np.ndarray, range]]:
+    """The images and draws of each call of the model, `size` passes at most. Begun images come first."""
+    for start in map(int, np.unique(done)[::-1]):
+        alike, draws = rows[done == start], min(size, goal - start)
+        for first in range(0, len(alike), size // draws):
+            for draw in range(start, goal, draws):
+                yield alike[first : first + size // draws], range(draw, min(draw + draws, goal))

@@ -2,24 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from flows.data.options import Split
-from flows.data.store import ArrayOptions, open_images
-from flows.distributed import ClusterOptions, Group, StopSignals, job
+from flows.data.store import open_images
+from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
-from flows.evaluation.history import read_status
-from flows.evaluation.options import EvaluationOptions, require_not_negative
+from flows.evaluation.options import EvaluationOptions, WatchOptions
 from flows.evaluation.result import Evaluation, read_evaluation
-from flows.evaluation.run import Evaluator, Stopped
-from flows.models.model import Model
-from flows.runs.checkpoints import Checkpoint, read_checkpoint
+from flows.evaluation.run import EvaluationJob, Stopped
+from flows.runs.checkpoints import read_checkpoint
 from flows.runs.events import EventWriter
 from flows.runs.layout import Run
-from flows.runs.load import Constructor, build_model, pack_group
+from flows.runs.load import Constructor, load_shared
 from flows.runs.lock import is_locked
 from flows.using.outputs import check_files
 
@@ -58,36 +56,32 @@ class Arrivals:
         return f"no new checkpoint for {self._timeout:g} s"
 
     def _state(self) -> str:
-        state = read_status(self._run).get("state", "no status yet")
+        state = Run(self._run).read_status().get("state", "no status yet")
         return "running" if is_locked(self._run) else state
 
 
 def watch(
+    group: Group,
+    stop: StopSignals,
     run: Path,
     data: Path,
     options: EvaluationOptions,
-    *,
-    timeout: float,
+    watching: WatchOptions,
     on_result: Callable[[Evaluation], None],
-    folder: Path | None = None,
     weights: str = "ema",
     flow_constructor: Constructor = None,
-    split: Split = "valid",
-    arrays: ArrayOptions | None = None,
-    cluster: ClusterOptions | None = None,
 ) -> None:
-    """Score every checkpoint of `run` into `folder`/evaluations and TensorBoard; `folder` defaults to `run`.
+    """Score every checkpoint of `run` into evaluations/ and TensorBoard.
 
     Rank 0 calls `on_result` with each result. The files named in `options` hold the newest one.
     """
-    options, folder = options.checked(), folder or run
-    require_not_negative("--watch-timeout", timeout)
     if run.is_file():
         raise FlowsError(f"--watch needs a run folder, and {run} is a file")
     if not data.exists():
-        open_images(data, split)  # says so now, not when the first checkpoint comes
-    arrivals, model, events = Arrivals(run, timeout), None, None
-    with StopSignals() as stop, job(cluster) as group, contextlib.ExitStack() as cleanup:
+        open_images(data, options.split)  # says so now, not when the first checkpoint comes
+    arrivals, model, events = Arrivals(run, watching.watch_timeout), None, None
+    home = Run(watching.watch_dir or run)
+    with contextlib.ExitStack() as cleanup:
         group.on_chief(
             lambda: check_files({"--json": options.json, "--per-image": options.per_image}, [data])
         )
@@ -99,19 +93,23 @@ def watch(
             if path is None:
                 time.sleep(POLL_SECONDS)
                 continue
-            loaded = _load(group, path, model, weights, flow_constructor, options.precision)
-            if loaded is None:
+            try:
+                spec = group.on_chief(functools.partial(read_checkpoint, path, ())).spec
+                traced = model if model and model.spec == spec else None
+                model, stored = load_shared(group, path, weights, flow_constructor, options.precision, traced)
+            except FlowsError:
+                if not group.on_chief(functools.partial(_is_lost, path, weights)):
+                    raise
                 continue
-            model, stored = loaded
             name = "-".join([*path.relative_to(run).parts[:-2], path.stem])  # with its stage, if any
-            file = folder / "evaluations" / f"{name}.json"
+            file = home.evaluation_folder / f"{name}.json"
             own = dataclasses.replace(options, json=file)
-            evaluator = Evaluator(group, model, stored, weights, data, split, arrays, own)
+            evaluator = EvaluationJob(group, model, stored, weights, data, own)
             if group.broadcast(group.is_chief and _is_scored(file, evaluator.audit, options.iw_samples)):
                 log.info("step %d is already scored in %s", stored.step, file)
             elif (result := evaluator.run(stop)) and group.is_chief:
                 evaluator.progress.path.unlink(missing_ok=True)
-                events = events or cleanup.enter_context(EventWriter(folder / "tensorboard" / "evaluation"))
+                events = events or cleanup.enter_context(EventWriter(home.tensorboard / "evaluation"))
                 _log_scalars(events, result)
                 if options.json:
                     result.write_json(options.json)
@@ -120,27 +118,13 @@ def watch(
         raise Stopped
 
 
-def _load(
-    group: Group, path: Path, model: Model | None, weights: str, constructor: Constructor, precision: str
-) -> tuple[Model, Checkpoint] | None:
-    """The checkpoint at `path`, in `model` if that fits, so nothing is traced again. None if it is lost."""
-    tensors: list[Checkpoint] = []
-
-    def read() -> Checkpoint | None:
-        try:
-            tensors.append(read_checkpoint(path, [weights]))
-        except FlowsError as error:
-            log.warning("skipping a checkpoint: %s", error if path.exists() else f"{path} was deleted")
-            return None
-        return dataclasses.replace(tensors[0], tensors={})
-
-    stored = group.on_chief(read)
-    if stored is None:
-        return None
-    if model is None or model.spec != stored.spec:
-        model = build_model(stored, constructor, precision)
-    model.set_weights(group.broadcast_array(pack_group(model, tensors[0], weights) if tensors else None))
-    return model, stored
+def _is_lost(path: Path, weights: str) -> bool:
+    try:
+        read_checkpoint(path, [weights])
+    except FlowsError as error:
+        log.warning("skipping a checkpoint: %s", error if path.exists() else f"{path} was deleted")
+        return True
+    return False
 
 
 def _is_scored(file: Path, audit: dict, iw_samples: int) -> bool:

@@ -1,6 +1,7 @@
 """The report's charts, as SVG. They are drawn without pyplot, so they need no display and change no state."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from flows.runs.layout import Run
+
 MAX_POINTS = 2000
 MIN_SPAN = 0.002  # bits/dim on an axis, so that rounding errors do not look like a trend
+
+
+def curves_of(run: Run) -> dict[str, np.ndarray]:
+    """Rows of (step, bits/dim) for training and for validation, of each stage if there are several."""
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for stage in run.stages() or [run]:
+        suffix = "" if stage is run else f", {stage.path.name}"
+        for line in stage.read_metrics():
+            for key, label in ("bpd", "training"), ("valid_bpd", "validation"):
+                if isinstance(line.get(key), int | float) and math.isfinite(line[key]):
+                    curves.setdefault(label + suffix, []).append((line["step"], line[key]))
+    return {label: np.array(points) for label, points in curves.items()}
 
 
 def learning_curves(series: Mapping[str, np.ndarray]) -> bytes:

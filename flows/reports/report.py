@@ -1,11 +1,12 @@
 """One HTML page about a run, which needs no other file, no network and no script."""
 
 import base64
+import contextlib
 import json
 import logging
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,9 @@ import numpy as np
 from flows.data.store import ArrayOptions, ImageSet
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
-from flows.evaluation.history import newest_evaluation, read_curves, read_status
-from flows.evaluation.options import EvaluationOptions
+from flows.evaluation.options import EvaluationOptions, ReportOptions
 from flows.evaluation.result import SavedEvaluation, read_evaluation
-from flows.evaluation.run import Evaluator
+from flows.evaluation.run import EvaluationJob
 from flows.files import write_text
 from flows.models.model import Model
 from flows.models.registry import presets
@@ -37,24 +37,18 @@ log = logging.getLogger("flows")
 EXTREMES = 8  # images shown from each end of the histogram
 
 
-def write_report(
-    run: Path,
-    out: Path,
-    *,
-    evaluation: Path | None,
-    data: Path | None,
-    quick: EvaluationOptions,
-    temperatures: Sequence[float],
-    count: int,
-    flow_constructor: Constructor = None,
-    arrays: ArrayOptions | None = None,
-) -> None:
-    """Write the page for `run`. What cannot be shown is left out, and the page says why.
+def write_report(run: Path, options: ReportOptions, flow_constructor: Constructor = None) -> Path:
+    """Write the page for `run`, and say where. What cannot be shown is left out, and the page says why.
 
-    It shows `evaluation`, or else the run's newest. Where that is missing, or has K = 1 and so no curve,
-    the `quick` one is made on the spot.
+    It shows `options.evaluation`, or else the run's newest. Where that is missing, or has K = 1 and so no
+    curve, a quick one is made on the spot.
     """
-    saved = read_evaluation(evaluation) if evaluation else newest_evaluation(run)
+    out, data = options.out or Run(run).report, options.data
+    if not run.is_dir():
+        raise FlowsError(f"{run} is not a folder: give the --logdir of a run")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise FlowsError(f"--out {out} must end in .html")
+    saved = read_evaluation(options.evaluation) if options.evaluation else _newest_evaluation(Run(run))
     if saved and not {"curve", "weights_hash", "data"} <= saved.fields.keys():
         raise FlowsError(f"--evaluation {saved.path} lacks what a report shows: give the --json file")
     stored = read_checkpoint(_checkpoint_for(run, saved), groups=())
@@ -69,25 +63,25 @@ def write_report(
         gaps.append(f"the evaluation is of other weights than the samples, which are of step {stored.step}")
     images = None
     try:
-        images = _open_data(stored, saved, data, arrays or ArrayOptions())
+        images = _open_data(stored, saved, data, options.arrays)
     except FlowsError as error:
         if data:
             raise
         gaps.append(f"no evaluated images are shown; give --data ({error})")
     by_k = saved
     if model and images and (saved is None or saved.fields["iw_samples"] == 1):
-        by_k = _evaluate(model, stored, weights, images, quick)
+        by_k = _evaluate(model, stored, weights, images, options)
     shown = saved or by_k
     extremes = _extremes(shown, images) if shown and images else {}
     if shown and images and not extremes:
         gaps.append(f"{images.path} does not hold the images that were evaluated: give --data")
     for gap in gaps:
         log.warning("%s", gap)
-    curves = read_curves(run)
+    curves = charts.curves_of(Run(run))
     page = _template().render(
         name=run.resolve().name,
         checkpoint=stored,
-        status=read_status(run),
+        status=Run(run).read_status(),
         gaps=gaps,
         result=shown and shown.fields,
         result_file=saved and saved.path,
@@ -96,13 +90,24 @@ def write_report(
         bound_chart=by_k and _svg(charts.bound_against_k(by_k.fields["curve"])),
         histogram=shown and _svg(charts.histogram(shown.bpd)),
         extremes=extremes,
-        samples=[(t, _png(make_grid(model.sample(count, temperature=t)))) for t in temperatures]
+        samples=[(t, _png(make_grid(model.sample(options.count, t)))) for t in options.temperatures]
         if model
         else [],
         tables=_tables(stored, shown),
         version=__version__,
     )
     write_text(out, page.encode(errors="replace").decode())  # a path need not be valid Unicode
+    return out
+
+
+def _newest_evaluation(run: Run) -> SavedEvaluation | None:
+    """The JSON result that was last written to the run folder, by training, `evaluate` or `--watch`."""
+    files = [*run.path.glob("*.json"), *run.evaluation_folder.glob("*.json")]
+    files = [file for file in files + [stage.evaluation for stage in run.stages()] if file.is_file()]
+    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+        with contextlib.suppress(FlowsError):  # config.json and the like
+            return read_evaluation(file)
+    return None
 
 
 def _checkpoint_for(run: Path, saved: SavedEvaluation | None) -> Path:
@@ -133,12 +138,12 @@ def _open_data(
 
 
 def _evaluate(
-    model: Model, stored: Checkpoint, weights: str, images: ImageSet, options: EvaluationOptions
+    model: Model, stored: Checkpoint, weights: str, images: ImageSet, options: ReportOptions
 ) -> SavedEvaluation:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "quick.json")
-        options = EvaluationOptions(options.iw_samples, options.limit, json=file)
-        Evaluator(Group(), model, stored, weights, images, "valid", None, options).run(StopSignals())
+        quick = EvaluationOptions(options.iw_samples, options.limit, json=file)
+        EvaluationJob(Group(), model, stored, weights, images, quick).run(StopSignals())
         return read_evaluation(file)
 
 
@@ -157,7 +162,7 @@ def _extremes(saved: SavedEvaluation, images: ImageSet) -> dict[str, list[tuple[
 
 def _tables(stored: Checkpoint, shown: SavedEvaluation | None) -> dict[str, dict[str, str]]:
     fields = shown.fields if shown else {}
-    audit = (
+    audit = [
         "checkpoint",
         "weights",
         "weights_hash",
@@ -167,7 +172,7 @@ def _tables(stored: Checkpoint, shown: SavedEvaluation | None) -> dict[str, dict
         "bits",
         "device",
         "version",
-    )
+    ]
     tables = {
         "Training data": stored.data or {"provenance": "not recorded"},
         "Evaluation data": shown and {"path": fields["data_path"], **fields["data"]},

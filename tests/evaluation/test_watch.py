@@ -6,14 +6,21 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from flows.evaluation.options import EvaluationOptions
-from flows.evaluation.watch import watch
+from flows.distributed import Group, StopSignals
+from flows.evaluation import watch as watching
+from flows.evaluation.options import EvaluationOptions, WatchOptions
 from flows.files import write_json
 from flows.runs.events import EventWriter
 from flows.runs.layout import Run
 from flows.runs.load import load
+from flows.using.grids import encode_png
 from tests.evaluation import toys
 from tests.evaluation.toys import BELL, flows, read_json, save_bell
+
+
+def watch(run, data, options, timeout, on_result, flow_constructor):
+    patience = WatchOptions(watch_timeout=timeout)
+    watching.watch(Group(), StopSignals(), run, data, options, patience, on_result, "ema", flow_constructor)
 
 
 def scalars(folder, tag):
@@ -88,7 +95,7 @@ def test_tensorboard_reads_the_events_and_forgets_purged_steps(tmp_path):
     with EventWriter(tmp_path) as events:
         events.hparams({"lr": 0.1, "model": "swift", "freeze": ()})
         events.purge(0)
-        events.image(1, "samples", np.zeros((4, 6, 3), np.uint8))
+        events.image(1, "samples", encode_png(np.zeros((4, 6, 3), np.uint8)), (4, 6, 3))
         for step in 1, 2, 3:
             events.scalars(step, {"bpd": step})
     with EventWriter(tmp_path) as events:

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flows.evaluation.history import read_curves
+from flows.reports.charts import curves_of
+from flows.runs.layout import Run
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
 
 MARKUP = '<img src=x onerror=alert(1)><script>"é&amp;{{7*7}}'
@@ -54,7 +55,7 @@ def run(tmp_path, data):
 
 
 def test_curves_survive_a_half_written_log(run):
-    curves = {label: points.tolist() for label, points in read_curves(run).items()}
+    curves = {label: points.tolist() for label, points in curves_of(Run(run)).items()}
     assert curves == {"training": [[1, 9], [3, 4]], "validation": [[3, 4.5]]}
 
 
