@@ -1,4 +1,8 @@
-"""The contract of a bijection, and the ways to compose them."""
+"""The contract of a bijection, and the ways to compose them.
+
+In the examples of this package, `run(bijection, rows)` builds and initialises a bijection and runs it forward
+on one image, and `show` prints tensors flat and rounded.
+"""
 
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -51,7 +55,11 @@ class _Composite(Bijection):
 
 
 class Chain(_Composite):
-    """One bijection after another; with none, the identity. Paths use their positions or keywords."""
+    """One bijection after another; with none, the identity. Paths use their positions or keywords.
+
+    >>> show(*run(Chain([flows.Rescale(4), flows.Rescale(4)]), [[4]]))  # each halves, then subtracts 1
+    [-0.5] [-1.386]
+    """
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         for part in self.parts:
@@ -91,7 +99,11 @@ def _sum(value: Value, logdets: list[tf.Tensor]) -> tf.Tensor:
 
 
 class Parallel(_Composite):
-    """One bijection for each item of a list."""
+    """One bijection for each item of a list.
+
+    >>> show(*run(Chain([flows.Stripes(), Parallel([flows.Rescale(4), Chain()])]), [[4, 4]]))
+    [1.0] [4.0] [-0.693]
+    """
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         return [part.build(item, context) for part, item in zip(self.parts, shape, strict=True)]

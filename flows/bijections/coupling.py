@@ -6,6 +6,7 @@ from typing import Any
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, total
+from flows.bijections.numerics import bisect, bracket
 from flows.bijections.partitions import Merge, Partition
 from flows.nn.module import Module, Shape
 from flows.nn.products import transposed
@@ -18,44 +19,66 @@ Conditioner = Callable[[Shape, int, Shape | None], Any]
 class Elementwise(Module):
     """An increasing map of each element, set by `count` numbers of its own.
 
-    Subclasses work on flat tensors, x [M] and h [count, M], and return the value and its log-slope [M].
+    A subclass needs `count` and `formula`. Its slope then comes from autodiff and its inverse from bisection;
+    override `apply` or `undo` where a closed form is faster. All three take x [M] and h [count, M].
+
+    >>> class Cubic(Elementwise):
+    ...     count = 1
+    ...     def formula(self, x, h):
+    ...         return x + tf.exp(h[0]) * x**3
+    >>> show(*Cubic().apply(tf.constant([1.0]), tf.zeros([1, 1])))  # the slope is 4
+    [2.0] [1.386]
+    >>> show(*Cubic().undo(tf.constant([2.0]), tf.zeros([1, 1])))
+    [1.0] [-1.386]
     """
 
     count: int
 
-    def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def formula(self, x: tf.Tensor, h: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
+
+    def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """y and log dy/dx."""
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = self.formula(x, h)
+        return y, tf.math.log(tape.gradient(y, x))
 
     def undo(self, y: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        raise NotImplementedError
+        """x and log dx/dy."""
+
+        def mapped(x: tf.Tensor) -> tf.Tensor:
+            return self.apply(x, h)[0]
+
+        reach = bracket(mapped, y)
+        x = bisect(mapped, y, -reach, reach)
+        return x, -self.apply(x, h)[1]
 
     def forward(self, x: tf.Tensor, h: tf.Tensor) -> Result:
-        """x [N, ..., C] and h [N, ..., C · count], read as [C, count]."""
-        return self._on_rows(self._forward, x, h)
+        """`apply` on images: x [N, ..., C] and h [N, ..., C · count], read as [C, count]."""
+        return _on_images(self, "apply", x, h)
 
     def inverse(self, y: tf.Tensor, h: tf.Tensor) -> Result:
-        return self._on_rows(self._inverse, y, h)
-
-    def _on_rows(self, method: Callable[..., Result], x: tf.Tensor, h: tf.Tensor) -> Result:
-        size = math.prod(x.shape[1:])  # as plain rows, halves of any shape share one program
-        y, logdet = method(tf.reshape(x, [-1, size]), tf.reshape(h, [-1, size, self.count]))
-        return tf.reshape(y, [-1, *x.shape[1:]]), logdet
+        return _on_images(self, "undo", y, h)
 
     @reusable
-    def _forward(self, x: tf.Tensor, h: tf.Tensor) -> Result:
-        return self._on_flat(self.apply, x, h)
-
-    @reusable
-    def _inverse(self, y: tf.Tensor, h: tf.Tensor) -> Result:
-        return self._on_flat(self.undo, y, h)
-
-    def _on_flat(self, function: Callable[..., Result], x: tf.Tensor, h: tf.Tensor) -> Result:
-        y, log_slope = function(tf.reshape(x, [-1]), transposed(tf.reshape(h, [-1, self.count])))
+    def _on_rows(self, method: str, x: tf.Tensor, h: tf.Tensor) -> Result:
+        y, log_slope = getattr(self, method)(tf.reshape(x, [-1]), transposed(tf.reshape(h, [-1, self.count])))
         return tf.reshape(y, [-1, x.shape[1]]), total(tf.reshape(log_slope, [-1, x.shape[1]]))
 
 
+def _on_images(map: Elementwise, method: str, x: tf.Tensor, h: tf.Tensor) -> Result:
+    size = math.prod(x.shape[1:])  # as plain rows, halves of any shape share one program
+    y, logdet = map._on_rows(method, tf.reshape(x, [-1, size]), tf.reshape(h, [-1, size, map.count]))
+    return tf.reshape(y, [-1, *x.shape[1:]]), logdet
+
+
 class Affine(Elementwise):
-    """y = exp(tanh s) x + t."""
+    """y = exp(tanh s) x + t.
+
+    >>> show(*Affine().apply(tf.constant([1.0, 1.0]), tf.constant([[0.0, 9.0], [5.0, 0.0]])))
+    [6.0, 2.718] [0.0, 1.0]
+    """
 
     count = 2
 
@@ -71,7 +94,20 @@ class Affine(Elementwise):
 
 
 class Coupling(Bijection):
-    """[a, b] to [a, map(b; network(a, context))]. The Jacobian is triangular, whatever the network."""
+    """[a, b] to [a, map(b; network(a, context))]. The Jacobian is triangular, whatever the network.
+
+    >>> coupling = flows.Coupling(flows.ConvStyle(filters=8, blocks=0), flows.Affine())
+    >>> _ = coupling.build([(4, 4, 1), (4, 4, 1)], None)
+    >>> coupling
+    Coupling(
+      net: ConvNetwork(
+        proj_in: Linear(W: [3, 3, 1, 8], b: [8])
+        dropout: Dropout()
+        proj_out: Linear(W: [3, 3, 8, 2], b: [2])
+      )
+      map: Affine()
+    )
+    """
 
     def __init__(self, conditioner: Conditioner, elementwise: Elementwise) -> None:
         super().__init__()
@@ -114,6 +150,10 @@ class Conditional(Bijection):
 
 
 def stage(partition: Callable[[], Partition], steps: list[Bijection]) -> Chain:
-    """Split, run `steps` on the pair, and merge the pair as it then stands."""
+    """Split, run `steps` on the pair, and merge the pair as it then stands.
+
+    >>> show(*run(stage(flows.Stripes, [flows.Swap()]), [[1, 2, 3, 4]]))
+    [2.0, 1.0, 4.0, 3.0] [0.0]
+    """
     named = {f"step{number}": step for number, step in enumerate(steps)}
     return Chain([partition()], **named, merge=Merge(partition()))

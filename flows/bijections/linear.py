@@ -15,6 +15,9 @@ class Norm(Bijection):
     """y = max(g, 1e-10) x + b, set by the init pass so that y has mean 0 and variance 1.
 
     There is one g and b per element, as in Flow++, or with `per_channel` one per channel: Glow's actnorm.
+
+    >>> show(*run(Norm(per_channel=True), [[10, 14]]))  # mean 12, deviation 2
+    [-1.0, 1.0] [-1.386]
     """
 
     def __init__(self, per_channel: bool = False) -> None:
@@ -79,7 +82,11 @@ def _log_abs_det(matrix: tf.Tensor) -> tuple[tf.Tensor, object]:
 
 
 class Pointwise(_ChannelMixing):
-    """A free matrix W that starts at the identity plus N(0, noise²)."""
+    """A free matrix W that starts at the identity plus N(0, noise²).
+
+    >>> show(*run(Pointwise(noise=0), [[[1, 2]]]))
+    [1.0, 2.0] [0.0]
+    """
 
     def __init__(self, noise: float = 0.001) -> None:
         super().__init__()
@@ -100,6 +107,10 @@ class PointwiseLU(_ChannelMixing):
     """W = P L U, which starts as a random orthogonal matrix and has log|det W| = Σ log diag U.
 
     P reverses the channels. One square parameter holds L below its diagonal, U above, and log diag U on it.
+
+    >>> y, logdet = run(PointwiseLU(), [[[3, 4]]])
+    >>> show(tf.norm(y), logdet)  # at first it only rotates
+    [5.0] [0.0]
     """
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:

@@ -4,7 +4,8 @@ import math
 
 from flows.backend import tf
 from flows.bijections.coupling import Affine, Elementwise
-from flows.bijections.numerics import log_sigmoids, log_sum_exp, solve_increasing
+from flows.bijections.numerics import bisect, log_sigmoids, log_sum_exp, solve_increasing
+from flows.nn import scope
 
 MIN_LOG_SCALE = -7.0
 OUT_OF_RANGE = 1e-5  # the F or 1 - F given to a latent that a bounded link cannot reach
@@ -36,8 +37,11 @@ class _Mixture:
             return below - above, tf.exp(density - below - above)
 
         singles = self.means + logit / self.precisions
+        low, high = tf.reduce_min(singles, 0), tf.reduce_max(singles, 0)
+        if scope.current().plain:
+            return bisect(lambda x: function(x)[0], logit, low, high)
         start = tf.reduce_sum(tf.exp(self.log_weights) * singles, 0)
-        return solve_increasing(function, logit, start, tf.reduce_min(singles, 0), tf.reduce_max(singles, 0))
+        return solve_increasing(function, logit, start, low, high)
 
 
 class LogisticMixture(Elementwise):
@@ -45,6 +49,12 @@ class LogisticMixture(Elementwise):
 
     h holds s, t, K logits, K means and K log-scales. Flow++ has margin 0. VFlow has 0.05, which bounds
     the range of y: its density integrates to less than 1, and the bound stays valid.
+
+    At h = 0, F is the logistic CDF, which the logit undoes:
+
+    >>> y, log_slope = LogisticMixture(components=2).apply(tf.constant([1.5]), tf.zeros([8, 1]))
+    >>> show(y, log_slope)
+    [1.5] [0.0]
     """
 
     def __init__(self, components: int, margin: float = 0.0) -> None:

@@ -1,4 +1,4 @@
-"""Functions that stay finite, with their gradients, far into the tails; and a root finder."""
+"""Functions that stay finite, with their gradients, far into the tails; and root finders."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import numpy as np
 from flows.backend import tf
 
 MAX_ITERATIONS = 200
+MAX_DOUBLINGS = 40
 
 
 def log_sigmoids(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -27,6 +28,34 @@ def log_sum_exp(x: tf.Tensor) -> tf.Tensor:
     return top + tf.math.log(tf.reduce_sum(tf.exp(x - top), 0))
 
 
+def bracket(function: Callable[[tf.Tensor], tf.Tensor], target: tf.Tensor) -> tf.Tensor:
+    """An r with f(-r) ≤ target ≤ f(r) for an increasing f, elementwise, found by doubling."""
+
+    def short(reach: tf.Tensor) -> tf.Tensor:
+        return (function(-reach) > target) | (function(reach) < target)
+
+    return tf.while_loop(
+        lambda reach: tf.reduce_any(short(reach)),
+        lambda reach: (tf.ensure_shape(tf.where(short(reach), 2 * reach, reach), reach.shape),),
+        (tf.ones_like(target),),
+        maximum_iterations=MAX_DOUBLINGS,
+    )[0]
+
+
+def bisect(
+    function: Callable[[tf.Tensor], tf.Tensor], target: tf.Tensor, low: tf.Tensor, high: tf.Tensor
+) -> tf.Tensor:
+    """The x in [low, high] with f(x) = target for an increasing f, elementwise: halve the bracket."""
+
+    def halve(low: tf.Tensor, high: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        middle = (low + high) / 2
+        below = tf.ensure_shape(function(middle) < target, middle.shape)
+        return tf.where(below, middle, low), tf.where(below, high, middle)
+
+    halvings = 8 * target.dtype.size  # more than its digits, for a wide bracket
+    return tf.add(*tf.while_loop(lambda *_: True, halve, (low, high), maximum_iterations=halvings)) / 2
+
+
 def solve_increasing(
     function: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]],
     target: tf.Tensor,
@@ -34,7 +63,7 @@ def solve_increasing(
     low: tf.Tensor,
     high: tf.Tensor,
 ) -> tf.Tensor:
-    """The x in [low, high] with f(x) = target, elementwise. `function` returns f(x) and f'(x) > 0.
+    """What `bisect` finds, in a few steps. `function` returns f(x) and f'(x) > 0.
 
     Newton's method, bisecting whenever a step would leave the bracket or fails to halve the step before
     last. An element stops once it is within rounding, so its result does not depend on the others.

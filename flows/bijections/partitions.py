@@ -30,7 +30,12 @@ def _divide(length: int, parts: int, what: str) -> int:
 
 
 class Squeeze(Rearrangement):
-    """[H, W, C] to [H/f, W/f, f² C]: each f × f patch becomes one position."""
+    """[H, W, C] to [H/f, W/f, f² C]: each f × f patch becomes one position.
+
+    >>> y, logdet = run(Squeeze(), [[1, 2], [3, 4]])
+    >>> tuple(y.shape), y.numpy()[0, 0, 0].tolist()
+    ((1, 1, 1, 4), [1.0, 2.0, 3.0, 4.0])
+    """
 
     def __init__(self, factor: int = 2) -> None:
         super().__init__()
@@ -59,7 +64,11 @@ class Reverse(Rearrangement):
 
 
 class Swap(Rearrangement):
-    """[a, b] to [b, a]."""
+    """[a, b] to [b, a].
+
+    >>> Swap().apply(["a", "b"])
+    ['b', 'a']
+    """
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         return shape[::-1]
@@ -80,7 +89,11 @@ class Partition(Rearrangement):
 
 
 class Stripes(Partition):
-    """Even columns and odd columns. Flow++ and VFlow call this a checkerboard."""
+    """Even columns and odd columns. Flow++ and VFlow call this a checkerboard.
+
+    >>> show(*run(Stripes(), [[1, 2], [3, 4]]))
+    [1.0, 3.0] [2.0, 4.0] [0.0]
+    """
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         height, width, channels = shape
@@ -100,7 +113,11 @@ class Stripes(Partition):
 
 
 class Checkerboard(Stripes):
-    """Pixels whose row + column is even, and those where it is odd; each row packed to half its width."""
+    """Pixels whose row + column is even, and those where it is odd; each row packed to half its width.
+
+    >>> show(*run(Checkerboard(), [[1, 2], [3, 4]]))
+    [1.0, 4.0] [2.0, 3.0] [0.0]
+    """
 
     def apply(self, x: Value) -> Value:
         return self._swap_in_odd_rows(*super().apply(x))
@@ -115,7 +132,11 @@ class Checkerboard(Stripes):
 
 
 class Channels(Partition):
-    """The `first` channels (by default half of them) and the rest."""
+    """The `first` channels (by default half of them) and the rest.
+
+    >>> show(*run(Channels(), [[[1, 2, 3]]]))
+    [1.0] [2.0, 3.0] [0.0]
+    """
 
     def __init__(self, first: int | None = None) -> None:
         super().__init__()
@@ -141,7 +162,11 @@ class Channels(Partition):
 
 
 class Merge(Rearrangement):
-    """The opposite of a partition: joins the pair as it stands."""
+    """The opposite of a partition: joins the pair as it stands.
+
+    >>> show(*run(flows.Chain([Stripes(), Merge(Channels())]), [[1, 2]]))  # columns become channels
+    [1.0, 2.0] [0.0]
+    """
 
     def __init__(self, partition: Partition) -> None:
         super().__init__()

@@ -8,7 +8,11 @@ from flows.bijections.numerics import log_sigmoid_slope
 
 
 class Logit(Bijection):
-    """p = logit(margin + (1 - 2 margin) v / levels), for v in [0, levels] (Dinh et al. 2017)."""
+    """p = logit(margin + (1 - 2 margin) v / levels), for v in [0, levels] (Dinh et al. 2017).
+
+    >>> show(*run(Logit(256), [[0, 128, 256]]))
+    [-2.944, 0.0, 2.944] [-9.471]
+    """
 
     def __init__(self, levels: int, margin: float = 0.05) -> None:
         super().__init__()
@@ -25,7 +29,11 @@ class Logit(Bijection):
 
 
 class Rescale(Bijection):
-    """p = 2 v / levels - 1."""
+    """p = 2 v / levels - 1.
+
+    >>> show(*run(Rescale(256), [[0, 128, 256]]))  # the logdet is 3 log(2 / 256)
+    [-1.0, 0.0, 1.0] [-14.556]
+    """
 
     def __init__(self, levels: int) -> None:
         super().__init__()

@@ -15,6 +15,10 @@ class Spline(Elementwise):
     h holds the bins' widths, their heights, and the slopes at the inner knots. In a bin with secant slope s
     and end slopes d₀, d₁, a fraction ξ of the width maps to the fraction
     (s ξ² + d₀ ξ(1-ξ)) / (s + (d₀ + d₁ - 2s) ξ(1-ξ)) of the height.
+
+    >>> h = tf.constant([[0.0], [0.0], [1.0], [0.0], [0.0]])  # two bins of equal width, the first taller
+    >>> show(*Spline(bins=2).apply(tf.constant([0.0]), h))
+    [1.83] [0.0]
     """
 
     def __init__(self, bins: int, bound: float = 4.0) -> None:

@@ -24,18 +24,28 @@ def check_positions(count: int) -> None:
 
 def attend(qkv: tf.Tensor, heads: int, causal: bool = False) -> tf.Tensor:
     """softmax(q kᵀ / √d) v: [N, T, 3 · heads · d], read as [q/k/v, head, d], to [N, T, heads · d]."""
+    form = plain_attention if scope.current().plain else fast_attention
     if scope.initializing():  # a whole init batch of T × T scores would not fit in memory
-        program = _program(heads, causal)
-        return tf.concat(parallel_map(program, tf.split(qkv, qkv.shape[0])), 0)
-    return _attend(qkv, heads, causal)
+        return tf.concat(parallel_map(_program(form, heads, causal), tf.split(qkv, qkv.shape[0])), 0)
+    return form(qkv, heads, causal)
 
 
 @functools.cache
-def _program(heads: int, causal: bool) -> tf.types.experimental.GenericFunction:
-    return compiled(lambda qkv: _attend(qkv, heads, causal))
+def _program(form: Callable[..., tf.Tensor], heads: int, causal: bool) -> Callable[[tf.Tensor], tf.Tensor]:
+    return compiled(lambda qkv: form(qkv, heads, causal))
 
 
-def _attend(qkv: tf.Tensor, heads: int, causal: bool) -> tf.Tensor:
+def plain_attention(qkv: tf.Tensor, heads: int, causal: bool) -> tf.Tensor:
+    positions, depth = qkv.shape[1], qkv.shape[2] // (3 * heads)
+    q, k, v = tf.unstack(tf.transpose(tf.reshape(qkv, [-1, positions, 3, heads, depth]), [2, 0, 3, 1, 4]))
+    scores = tf.matmul(q, k, transpose_b=True) / depth**0.5  # [N, head, query, key]
+    if causal:
+        scores = tf.where(tf.range(positions)[:, None] >= tf.range(positions), scores, scores.dtype.min)
+    return tf.reshape(tf.transpose(tf.nn.softmax(scores) @ v, [0, 2, 1, 3]), [-1, positions, heads * depth])
+
+
+def fast_attention(qkv: tf.Tensor, heads: int, causal: bool) -> tf.Tensor:
+    """The same, with positions along the rows, and the softmax's division after the sum."""
     positions, depth = qkv.shape[1], qkv.shape[2] // (3 * heads)
     by_head = tf.transpose(tf.reshape(qkv, [-1, positions, 3, heads, depth]), [2, 0, 3, 4, 1])
     q, k, v = tf.unstack(tf.reshape(by_head, [3, -1, depth, positions]))

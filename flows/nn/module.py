@@ -4,7 +4,9 @@ A module only declares parameters. Their values come from the current scope (`fl
 same module runs on raw weights, on their moving average, or on another block's weights.
 """
 
+import itertools
 import math
+import textwrap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -56,6 +58,9 @@ class Parameter:
         tensor = tf.reshape(value, self.shape)
         self.stored = lambda: tensor
 
+    def __repr__(self) -> str:
+        return str(list(self.shape))
+
 
 class Module:
     """A tree of named parameters. The names, joined by "/", are the paths that key a checkpoint."""
@@ -95,6 +100,23 @@ class Module:
     def signature(self) -> Hashable:
         """Equal for two modules only if they compute the same function of their weights."""
         return _describe([type(self), vars(self)])
+
+    def __repr__(self) -> str:
+        """The tree of members by name. Neighbours that are alike share a line."""
+        lines = []
+        for _, run in itertools.groupby(self.members.items(), _likeness):
+            (name, member), *others = run
+            lines.append(
+                f"{name} to {others[-1][0]}: {len(others) + 1} × {member}" if others else f"{name}: {member}"
+            )
+        if all(isinstance(member, Parameter) for member in self.members.values()):
+            return f"{type(self).__name__}({', '.join(lines)})"
+        return "\n".join([f"{type(self).__name__}(", textwrap.indent("\n".join(lines), "  "), ")"])
+
+
+def _likeness(entry: tuple[str, Parameter | Module]) -> str:
+    name, member = entry
+    return name if isinstance(member, Parameter) else f"{name.rstrip('0123456789')} {member}"
 
 
 def _describe(value: Any) -> Hashable:

@@ -1,7 +1,7 @@
 """Matrix products and convolutions, in the networks' precision and in the forms that XLA runs fast on a CPU.
 
 XLA's fast CPU kernels take only products without transposed operands, so the gradients here transpose
-explicitly. The values are those of `tf.matmul` and `tf.nn.conv2d`.
+explicitly. Each function begins with its plain form, which a GPU always takes.
 """
 
 from collections.abc import Callable
@@ -22,10 +22,10 @@ def narrowed(operation: Product) -> Product:
 
 
 def compiling() -> bool:
-    """Whether this code is being traced for XLA on a CPU."""
-    return (
-        not (on_gpu() or tf.executing_eagerly()) and tf.__internal__.get_enclosing_xla_context() is not None
-    )
+    """Whether this code is being traced for XLA on a CPU, where the tuned forms pay."""
+    if scope.current().plain or on_gpu() or tf.executing_eagerly():
+        return False
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def _barrier(x: tf.Tensor) -> tf.Tensor:
@@ -77,8 +77,10 @@ def _in_halves(convolution: Product, image: tf.Tensor, kernel: tf.Tensor) -> tf.
 def convolve(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """A zero-padded convolution of [N, H, W, in] with [k, k, in, out], k odd."""
     plain = narrowed(lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"))
+    if scope.current().plain or on_gpu():
+        return plain(x, kernel)
     if not compiling():
-        return _in_halves(plain, x, kernel) if x.shape[0] == 1 and not on_gpu() else plain(x, kernel)
+        return _in_halves(plain, x, kernel) if x.shape[0] == 1 else plain(x, kernel)
     multiply = narrowed(tf.matmul)
     (_, height, width, _), (size, _, inputs, outputs) = x.shape, kernel.shape
 

@@ -17,10 +17,11 @@ from flows.nn.layout import bind
 from flows.nn.module import Module
 
 F = TypeVar("F", bound=Callable[..., Any])
+_CONSTANTS = (type(None), bool, int, float, str)  # each value gets a program of its own
 
 
 def reusable(method: F) -> F:
-    """Mark a method whose arguments and results are tensors, None, or lists of them."""
+    """Mark a method whose results are tensors or lists of them. Arguments may also be plain constants."""
 
     @functools.wraps(method)
     def call(module: Module, *args: Any, **named: Any) -> Any:
@@ -38,20 +39,20 @@ def reusable(method: F) -> F:
 
 def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) -> Any:
     now, keys = scope.current(), salted_keys(module)
-    dtype = now.network_dtype  # the gradient is traced later, outside this scope
-    slots = tf.nest.flatten(inputs)
-    tensors = [slot for slot in slots if slot is not None]
-    holes = tf.nest.map_structure(lambda slot: slot is None, inputs)
+    # The gradient is traced later, outside this scope.
+    modes = {"network_dtype": now.network_dtype, "plain": now.plain}
+    tensors = [slot for slot in tf.nest.flatten(inputs) if not isinstance(slot, _CONSTANTS)]
+    frame = tf.nest.map_structure(lambda slot: slot if isinstance(slot, _CONSTANTS) else ..., inputs)
 
     def pure(keys: tf.Tensor | None, tensors: list[tf.Tensor], **changes: Any) -> Any:
         given = iter(tensors)
-        weights, args, named = tf.nest.map_structure(lambda hole: None if hole else next(given), holes)
-        with bind(module, weights), scope.using(dropout_keys=keys, network_dtype=dtype, **changes):
+        weights, args, named = tf.nest.map_structure(lambda slot: next(given) if slot is ... else slot, frame)
+        with bind(module, weights), scope.using(dropout_keys=keys, **modes, **changes):
             return method(module, *args, **named)
 
     if now.programs is None:
         return pure(keys, tensors)
-    identity = method, module.signature(), repr(holes), dtype
+    identity = method, module.signature(), repr(frame), *modes.values()
     if identity not in now.programs:
         now.programs[identity] = compiled(_keeping(pure)), compiled(_gradient_of(pure))
     forward, backward = now.programs[identity]

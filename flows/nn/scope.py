@@ -19,6 +19,8 @@ class Scope:
     """uint32 [N], one key per image. None turns dropout off."""
     network_dtype: tf.DType | None = None
     """The type in which networks multiply. None: that of the weights."""
+    plain: bool = False
+    """Whether to use the textbook forms in place of the hand-tuned ones, which compute the same."""
     initializing: bool = False
     """Whether this is the data-dependent init pass."""
     programs: dict[Any, Any] | None = None

@@ -1,0 +1,40 @@
+"""The worked examples in the docstrings."""
+
+import doctest
+import importlib
+import pkgutil
+
+import numpy as np
+import pytest
+
+import flows
+import flows.bijections
+from flows.backend import tf
+from flows.nn import scope
+from flows.nn.layout import randomize
+
+MODULES = [found.name for found in pkgutil.iter_modules(flows.bijections.__path__, "flows.bijections.")]
+
+
+def run(bijection, rows):
+    image = np.atleast_3d(np.array(rows, np.float32))
+    bijection.build(image.shape, None)
+    randomize(bijection, 0, tf.float32)
+    with scope.using(initializing=True):
+        return bijection.forward(tf.constant(image[None]))
+
+
+def show(*values):
+    print(*((np.ravel(value).astype(float).round(3) + 0).tolist() for value in tf.nest.flatten(values)))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_examples_print_what_they_say(name):
+    names = {"flows": flows, "run": run, "show": show}
+    assert not doctest.testmod(importlib.import_module(name), extraglobs=names).failed
+
+
+def test_every_public_bijection_has_an_example():
+    public = [getattr(flows, name) for name in flows.__all__ if name != "Bijection"]
+    ours = [kind for kind in public if getattr(kind, "__module__", "") in MODULES]
+    assert len(ours) > 15 and [kind for kind in ours if ">>>" not in kind.__doc__] == []
