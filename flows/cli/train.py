@@ -5,12 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from flows.distributed import EXIT_STOPPED, ClusterOptions
 from flows.training.config import TrainConfig
-from flows.training.run import cluster_options, gather_settings, train
-from flows.training.settings import GROUP_OF, canonical, value_of
+from flows.training.run import Plan
+from flows.training.settings import SETTINGS, canonical, value_of
 
 
 @dataclass(frozen=True)
@@ -33,19 +32,19 @@ class Train(TrainConfig):
         started = time.monotonic() - (time.process_time() if sys.argv[-len(argv) :] == list(argv) else 0.0)
         words = [word.partition("=")[0] for word in argv if word.startswith("--")]
         typed = {canonical(word[2:]).removeprefix("no_") for word in words} - {"config"}
-        given = {name: value_of(self, name) for name in typed if name in GROUP_OF or name in vars(self)}
-        settings = gather_settings(self.config, given)
-        return Typed(settings, cluster_options(settings), started)
+        given = {name: value_of(self, name) for name in typed if name in SETTINGS or name in vars(self)}
+        plan = Plan(self.config, given)
+        return Typed(plan, plan.cluster, started)
 
 
 @dataclass(frozen=True)
 class Typed:
-    settings: dict[str, Any]
+    plan: Plan
     cluster: ClusterOptions
     started: float
 
     def execute(self) -> int:
-        result = train(**self.settings, started=self.started)
+        result = self.plan.run(self.started)
         if result.summary:
             print(result.summary, flush=True)
         return EXIT_STOPPED if result.state == "stopped" else 0

@@ -50,7 +50,10 @@ class Mirror:
 
         self._submit(remove, f"delete {path.name} from", None)
 
-    def close(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
         """Wait for the copies under way."""
         self._worker.shutdown()
 

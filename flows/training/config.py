@@ -1,77 +1,111 @@
-"""Every setting of a training run. A field's name is also its flag, its TOML key and its keyword.
+"""Every setting of a training run: its name, range, default, help, and what a resume may do with it.
 
-The defaults here are the general ones; `recipes` holds those of each preset.
+A field's name is also its flag, its TOML key and its keyword. A preset's recipe replaces some defaults.
 """
 
+import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
+from annotated_types import Interval
 
 from flows.data.options import ArrayOptions
 from flows.distributed import ClusterOptions
+from flows.errors import FlowsError
+from flows.evaluation.options import MAX_IW_SAMPLES
 from flows.models.spec import ModelSettings
+from flows.settings import Amount, Checked, Count, Positive, Seed
+
+
+class Policy(enum.Enum):
+    """A mark in the type of a setting, or of its group. A resume may not change a setting that has none."""
+
+    FREE = "a resume may change it"
+    REOPENS = "a resume may change it, and a finished run then goes on"
+    ORIGIN = "it says how the run began, so a resume may leave it out"
+    PER_RANK = "hosts may differ in it"
+
+
+Batch = Annotated[int, Interval(ge=1, le=1 << 20)]
+AboveZero = Annotated[float, Interval(gt=0)]
+Decay = Annotated[float, Interval(ge=0, lt=1)]
+Fraction = Annotated[float, Interval(gt=0, le=1)]
+Images = Annotated[Path | None, Policy.REOPENS, Policy.PER_RANK]  # a resume compares their content instead
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Inputs(Checked):
     """The images."""
 
-    data: Path | None = None
+    data: Images = None
     """A folder with train_HxW.npy and valid_HxW.npy, or the training file alone. Required."""
-    valid_data: Path | None = None
+    valid_data: Images = None
     """The validation file, if it is not in the --data folder."""
-    test_data: Path | None = None
+    test_data: Images = None
     """Images for the closing evaluation only."""
-    holdout: int = 0
+    holdout: Count = 0
     """Validate on this many images from the end of the training file, and do not train on them."""
     flip: bool = False
     """Mirror half of the training images left to right."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.holdout and self.valid_data:
+            raise FlowsError(
+                "--holdout and --valid-data both name the validation images: drop one (see also --test-data)"
+            )
+
 
 @dataclass(frozen=True)
-class Limits:
+class Limits(Checked):
     """When to stop: at the first limit reached. Steps and minutes are totals over all restarts."""
 
-    steps: int | None = None
+    steps: Count | None = None
     """Last step. Without this, --n-epochs or --minutes, the preset's length applies."""
-    n_epochs: float | None = None
+    n_epochs: AboveZero | None = None
     """Passes over the training images by all ranks together, instead of --steps."""
-    minutes: float | None = None
+    minutes: AboveZero | None = None
     """Wall-clock time, start-up included."""
-    closing_seconds: float = 0.0
+    closing_seconds: Amount = 0.0
     """Time within --minutes, at most a tenth of it, left for the closing validation, grid and evaluation."""
-    patience: int | None = None
+    patience: Positive | None = None
     """Stop after this many validations in a row without a new best."""
-    target_bpd: float | None = None
+    target_bpd: Amount | None = None
     """Stop once validation bits/dim is at most this."""
-    max_skipped: int = 10
+    max_skipped: Positive = 10
     """This many non-finite steps in a row count as divergence."""
-    max_rollbacks: int = 0
+    max_rollbacks: Count = 0
     """How often a diverged run may go back to its last good checkpoint before it fails."""
+
+    @property
+    def deadline(self) -> float | None:
+        """The time, in seconds, after which no step is begun."""
+        return self.minutes and 60 * self.minutes - min(self.closing_seconds, 6 * self.minutes)
 
 
 @dataclass(frozen=True)
-class ScheduleOptions:
+class ScheduleOptions(Checked):
     """The learning rate."""
 
-    lr: float = 1e-3
+    lr: Amount = 1e-3
     """The rate at the end of the warm-up."""
-    warmup_steps: int = 100
+    warmup_steps: Count = 100
     """Steps over which the rate rises linearly from 0."""
     lr_schedule: Annotated[str | Callable[[int], float], tyro.conf.arg(constructor=str, metavar="NAME")] = (
         "constant"
     )
     """After the warm-up: constant, linear, cosine, exponential, piecewise, or module:function of the step."""
-    lr_floor: float = 0.0
+    lr_floor: Amount = 0.0
     """Where linear, cosine and exponential end."""
-    decay_start: int = 0
+    decay_start: Count = 0
     """The step at which decay begins, if later than the end of the warm-up."""
-    decay_rate: float = 0.99995
+    decay_rate: Fraction = 0.99995
     """The factor per step of exponential."""
-    decay_fraction: float = 1.0
+    decay_fraction: Fraction = 1.0
     """Linear and cosine hold the rate, then decay over this last fraction of the budget."""
     decay_over: Literal["auto", "steps", "minutes"] = "auto"
     """The budget of linear and cosine; auto follows whichever limit is nearer."""
@@ -80,22 +114,22 @@ class ScheduleOptions:
 
 
 @dataclass(frozen=True)
-class OptimizerOptions:
+class OptimizerOptions(Checked):
     """The update."""
 
     optimizer: Literal["adam", "adamw", "adamax", "adamp"] = "adam"
     """The update rule."""
-    beta1: float = 0.9
+    beta1: Decay = 0.9
     """Decay of the gradient's running mean."""
-    beta2: float = 0.999
+    beta2: Decay = 0.999
     """Decay of its running square."""
-    epsilon: float = 1e-8
+    epsilon: AboveZero = 1e-8
     """Added to the update's denominator."""
-    weight_decay: float = 0.0
+    weight_decay: Amount = 0.0
     """Decoupled decay per unit of learning rate, for adamw and adamp."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: Amount = 1.0
     """Clip the gradient, in nats per image, to this global norm; 0 turns clipping off."""
-    ema_decay: float = 0.999
+    ema_decay: Decay = 0.999
     """Decay of the moving average of the weights."""
     ema_ramp: bool = True
     """Hold that decay under (1 + t) / (10 + t), so that short runs forget their initial weights."""
@@ -104,62 +138,69 @@ class OptimizerOptions:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Origin(Checked):
     """Where a new run's weights come from, if not from data-dependent initialisation."""
 
-    restore_checkpoint: Path | None = None
+    restore_checkpoint: Annotated[Path | None, Policy.PER_RANK] = None
     """Start from this checkpoint's step, weights and optimiser."""
-    init_from: Path | None = None
+    init_from: Annotated[Path | None, Policy.PER_RANK] = None
     """Start from this checkpoint's weights, at step 0 with a fresh optimiser."""
     init_weights: Literal["ema", "raw"] = "ema"
     """Which of its weights --init-from takes."""
     init_only: tuple[str, ...] = ()
     """Take only the parameters under these paths; the others are initialised as usual."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.restore_checkpoint and self.init_from:
+            raise FlowsError("--restore-checkpoint and --init-from both name the starting weights: drop one")
+        if self.init_only and not self.init_from:
+            raise FlowsError("--init-only picks parts of a checkpoint: give --init-from too")
+
 
 @dataclass(frozen=True)
-class Saving:
+class Saving(Checked):
     """Checkpoints. One is always written when the run stops, and at each new best validation."""
 
-    steps_per_dump: int = 5000
+    steps_per_dump: Count = 5000
     """Steps between checkpoints; 0 for none."""
-    minutes_per_dump: float = 30.0
+    minutes_per_dump: Amount = 30.0
     """Longest time between checkpoints; 0 for no limit."""
-    keep_last: int = 3
+    keep_last: Count = 3
     """Keep this many of the newest, and the best; 0 keeps all."""
-    mirror: str | None = None
+    mirror: Annotated[str | None, Policy.PER_RANK] = None
     """Also copy checkpoints to this folder: any tf.io.gfile path."""
 
 
 @dataclass(frozen=True)
-class Monitoring:
+class Monitoring(Checked):
     """Logs, validation and samples. Each also happens at the end; an interval of 0 means only then."""
 
-    steps_per_log: int = 100
+    steps_per_log: Count = 100
     """Steps between lines of metrics.jsonl."""
-    steps_per_val: int = 1000
+    steps_per_val: Count = 1000
     """Steps between validations."""
-    valid_limit: int | None = None
+    valid_limit: Count | None = None
     """Validate on the first N images, or with 0 not at all. Default: 256, fewer in a very short run."""
-    steps_per_samples: int = 5000
+    steps_per_samples: Count = 5000
     """Steps between sample grids."""
-    sample_count: int = 16
+    sample_count: Annotated[int, Interval(ge=0, le=4096)] = 16
     """Images in a grid; 0 for no grids."""
-    iw_samples: int = 1
+    iw_samples: Annotated[int, Interval(ge=0, le=MAX_IW_SAMPLES)] = 1
     """Importance samples of the closing evaluation; 0 skips it."""
-    eval_limit: int | None = None
+    eval_limit: Positive | None = None
     """Images in the closing evaluation. Default: all of --test-data, or else as many as validation takes."""
-    profile_steps: int = 0
+    profile_steps: Count = 0
     """Write a profiler trace of this many steps, after the first."""
     debug: bool = False
     """Stop at the first non-finite step and name the layer."""
 
 
 @dataclass(frozen=True)
-class Execution:
+class Execution(Checked):
     """How a step is computed. These change speed and memory, and results only by rounding."""
 
-    micro_batch: int | None = None
+    micro_batch: Annotated[Batch | None, Policy.PER_RANK] = None
     """Images per forward and backward pass; their gradients are added up. Default: chosen by model size."""
     recompute: bool = True
     """Recompute activations in the backward pass instead of holding them."""
@@ -169,31 +210,35 @@ class Execution:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """Train a model, or continue the run in --logdir.
+    """The settings of one run."""
 
-    A preset replaces some of the defaults shown here with its own: `flows info PRESET` lists them.
-    """
-
-    logdir: Path | None = None
+    logdir: Annotated[Path | None, Policy.FREE, Policy.PER_RANK] = None
     """The run folder. Required."""
     model: str | None = None
     """A preset or module:function. Default: the model of the checkpoint to start from, or else swift."""
-    total_bs: Annotated[int, tyro.conf.arg(aliases=["--batch-size"])] = 32
+    total_bs: Annotated[Batch, tyro.conf.arg(aliases=["--batch-size"])] = 32
     """Images per step, over all ranks."""
-    init_bs: int = 64
+    init_bs: Batch = 64
     """Images for data-dependent initialisation."""
-    seed: int = 0
+    seed: Seed = 0
     """Keys the initial weights, the order of the data and all noise."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """The type that the networks compute in; float16 comes with dynamic loss scaling."""
     inputs: Inputs = field(default_factory=Inputs)
-    limits: Limits = field(default_factory=Limits)
-    architecture: ModelSettings = field(default_factory=ModelSettings)
+    limits: Annotated[Limits, Policy.REOPENS] = field(default_factory=Limits)
+    # A resume compares the model that these give instead.
+    architecture: Annotated[ModelSettings, Policy.FREE] = field(default_factory=ModelSettings)
     schedule: ScheduleOptions = field(default_factory=ScheduleOptions)
     update: OptimizerOptions = field(default_factory=OptimizerOptions)
-    origin: Origin = field(default_factory=Origin)
-    saving: Saving = field(default_factory=Saving)
-    monitoring: Monitoring = field(default_factory=Monitoring)
-    execution: Execution = field(default_factory=Execution)
-    arrays: ArrayOptions = field(default_factory=ArrayOptions)
-    cluster: ClusterOptions = field(default_factory=ClusterOptions)
+    origin: Annotated[Origin, Policy.ORIGIN] = field(default_factory=Origin)
+    saving: Annotated[Saving, Policy.REOPENS] = field(default_factory=Saving)
+    monitoring: Annotated[Monitoring, Policy.REOPENS] = field(default_factory=Monitoring)
+    execution: Annotated[Execution, Policy.FREE] = field(default_factory=Execution)
+    arrays: Annotated[ArrayOptions, Policy.FREE] = field(default_factory=ArrayOptions)
+    cluster: Annotated[ClusterOptions, Policy.FREE] = field(default_factory=ClusterOptions)
+
+    def last_step(self, images: int) -> int | None:
+        """The length of the run on that many training images; None if only time limits it."""
+        if self.limits.n_epochs is None:
+            return self.limits.steps
+        return math.ceil(round(self.limits.n_epochs * images / self.total_bs, 9))

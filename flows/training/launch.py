@@ -4,52 +4,35 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from flows.backend import tf
-from flows.data.store import ImageSet
+from flows.data.store import same_data
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.result import Evaluation
-from flows.evaluation.run import Evaluator
+from flows.evaluation.run import evaluate_run
 from flows.models.model import Model
 from flows.models.registry import find_preset, presets, resolve_spec
 from flows.models.spec import ModelSpec
 from flows.runs.checkpoints import read_checkpoint
-from flows.runs.layout import Run
+from flows.runs.folder import RunFolder
+from flows.runs.layout import Record
 from flows.runs.load import load_shared
-from flows.runs.lock import FolderLock
+from flows.runs.transcript import Transcript
 from flows.training.batches import Datasets, open_datasets
-from flows.training.config import TrainConfig
-from flows.training.console import Display, Transcript
-from flows.training.folder import Record, RunFolder, differences
-from flows.training.hooks import Hook
-from flows.training.loop import SIGNAL, close_loop, run_loop
+from flows.training.config import Policy, TrainConfig
 from flows.training.monitor import Monitor
-from flows.training.result import TrainResult
-from flows.training.settings import GROUP_OF, Settings, configure, flatten
-from flows.training.start import start
-from flows.training.trainer import Trainer
+from flows.training.settings import GROUP_OF, SETTINGS, Settings, configure, differences, flatten, marked
+from flows.training.state import TrainResult
+from flows.training.trainer import SIGNAL, Hook, Trainer
 
 log = logging.getLogger("flows")
 
-# Hosts may keep the same files in different places, and have different amounts of memory.
-_PER_RANK = (
-    "logdir",
-    "data",
-    "valid_data",
-    "test_data",
-    "restore_checkpoint",
-    "init_from",
-    "mirror",
-    "micro_batch",
-)
 
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Launch:
     """What the runs of one call to `train` share."""
 
@@ -61,100 +44,58 @@ class Launch:
 
     def run(self, settings: Settings, started: float) -> TrainResult:
         """Start or continue the run of these checked settings. `started` is a `time.monotonic()`."""
-        folder = RunFolder(settings["logdir"], settings.get("mirror"))
-        self.transcript.attach(None)
-        with self.locked(folder.path), contextlib.closing(folder):
-            stored = self.group.on_chief(folder.stored_record)
-            trainer = self._assemble(settings, folder, stored, started)
-            with contextlib.closing(trainer.batches):
-                with trainer.gradients.compiling(0 if stored else len(trainer.batches.positions)):
-                    start(trainer)
-                status = self.group.on_chief(folder.status) if stored else {}
-                if stored and _is_finished(status, stored, trainer):
-                    log.info("%s is finished already: raise a limit to extend it", folder.path)
-                    return TrainResult.from_json(status, folder.path)
-                spent = self.group.on_chief(folder.seconds_spent) if stored else 0.0
-                trainer.clock_zero -= max(trainer.state.seconds, spent)
-                self.group.on_chief(lambda: folder.begin(trainer.description, self.group.size))
-                return self.tracked(folder, lambda: self._train(trainer))
-
-    @contextlib.contextmanager
-    def locked(self, logdir: Path) -> Iterator[None]:
-        def remove_if_empty() -> None:
-            with contextlib.suppress(OSError):
-                logdir.rmdir()
-
-        def lock() -> None:
-            if not logdir.exists():  # a command that is refused leaves nothing behind
-                stack.callback(remove_if_empty)
-            stack.enter_context(FolderLock(logdir))
-
+        group, folder = self.group, RunFolder(settings["logdir"], settings.get("mirror"))
         with contextlib.ExitStack() as stack:
-            self.group.on_chief(lock)
-            yield
+            group.on_chief(lambda: stack.enter_context(folder.claimed()))
+            stored = group.on_chief(folder.stored_record)
+            trainer = stack.enter_context(self._assemble(settings, folder, stored, started))
+            trainer.start()
+            status = group.on_chief(folder.read_status)
+            if stored and _is_finished(status, stored, trainer):
+                log.info("%s is finished already: raise a limit to extend it", folder.path)
+                return TrainResult.from_json(status, folder.path)
 
-    def tracked(self, folder: RunFolder, work: Callable[[], TrainResult]) -> TrainResult:
-        """Do `work`, keeping the folder's status.json and console.log up to date."""
-        earlier = {"seconds": folder.status().get("seconds", 0.0)} if self.group.is_chief else {}
-        self.group.on_chief(lambda: folder.set_status({"state": "running", "reason": None} | earlier))
-        self.transcript.attach(folder.path / "console.log" if self.group.is_chief else None)
-        try:
-            result = work()
-        except BaseException as error:
-            reason = str(error) if isinstance(error, FlowsError) else repr(error)
-            self.transcript.note(reason, logging.ERROR)
-            if self.group.is_chief:
-                with contextlib.suppress(FlowsError):  # the disk may be full
-                    folder.set_status({"state": "failed", "reason": reason} | earlier)
-            raise
-        self.group.on_chief(lambda: folder.set_status(result.to_json(folder.path)))
-        return result
+            group.on_chief(lambda: folder.begin(trainer.description, group.size))
+            group.on_chief(lambda: stack.enter_context(folder.running(self.transcript)))
+            result = self._conclude(trainer, trainer.run(self.hooks))
+            group.on_chief(lambda: folder.finish(result.to_json(folder.path)))
+            return result
 
     def _assemble(
         self, settings: Settings, folder: RunFolder, stored: Record | None, started: float
     ) -> Trainer:
         inherited = self.group.on_chief(lambda: _inherited_spec(settings, stored))
-        if inherited and "model" not in settings:
-            if inherited.name not in presets():  # a name from a file is never imported
-                raise FlowsError(
-                    f"the checkpoint holds the model {inherited.name!r}, which is not a preset: "
-                    "name its constructor with --model module:function"
-                )
-            settings = settings | {"model": inherited.name}
-        config = configure(settings)
+        config = configure({"model": inherited.name} | settings if inherited else settings)
         datasets = open_datasets(config, inherited.shape if inherited else None)
         spec = _spec(config, datasets, inherited)
         description = _describe(config, spec, datasets, stored)
-        shared = {name: value for name, value in description.items() if name not in (*_PER_RANK, "images")}
-        self.group.require_same("their config", shared)
+        local = {*marked(Policy.PER_RANK), "images"}
+        self.group.require_same("their config", {k: v for k, v in description.items() if k not in local})
         sets = {name: images.identity()["fingerprint"] for name, images in vars(datasets).items() if images}
         self.group.require_same("their data", sets)
-        if stored:
-            folder.require_same_run(stored, description)
+        if stored and (changes := _forbidden_changes(stored, description)):
+            raise FlowsError(
+                f"{folder.path} belongs to a run with another config: {'; '.join(changes)}. "
+                "Give that run's settings to continue it, or choose another --logdir"
+            )
 
         if config.execution.deterministic:
             tf.config.experimental.enable_op_determinism()
         model = Model(spec, self._constructor(spec), config.precision)
-        return Trainer(config, description, model, datasets, folder, self.group, self.signals, started)
+        monitor = Monitor(config, description, model, folder, self.group, self.transcript)
+        return Trainer(
+            config, description, model, datasets, folder, monitor, self.group, self.signals, started
+        )
 
     def _constructor(self, spec: ModelSpec) -> Callable | None:
         return self.flow_constructor or (None if spec.name in presets() else find_preset(spec.name))
 
-    def _train(self, trainer: Trainer) -> TrainResult:
-        config, logdir = trainer.config, trainer.folder.path
-        _announce(trainer)
-        with Monitor(trainer) as monitor:
-            limits = trainer.last_step, trainer.deadline
-            with Display(self.transcript, config.total_bs, *limits, self.group.is_chief) as display:
-                reason = run_loop(trainer, monitor, display, self.hooks)
-            reason = close_loop(trainer, monitor, reason)
-
+    def _conclude(self, trainer: Trainer, reason: str) -> TrainResult:
         state, bpd, summary = trainer.state, None, ""
-        last = Run(logdir).checkpoint(state.step)
-        best = last if state.best_step is None else Run(logdir).checkpoint(state.best_step)
-        if reason != SIGNAL and config.monitoring.iw_samples and trainer.datasets.test is not None:
-            limit = config.monitoring.eval_limit or (None if config.inputs.test_data else monitor.image_limit)
-            if evaluation := self._evaluate(trainer, best, trainer.datasets.test, limit):
+        last = trainer.folder.checkpoint(state.step)
+        best = last if state.best_step is None else trainer.folder.checkpoint(state.best_step)
+        if reason != SIGNAL and trainer.config.monitoring.iw_samples and trainer.datasets.test is not None:
+            if evaluation := self._evaluate(trainer, best):
                 bpd, summary = evaluation.bpd if math.isfinite(evaluation.bpd) else None, evaluation.summary()
                 self.transcript.note(summary)
             else:
@@ -175,27 +116,32 @@ class Launch:
         outcome = (reason, state.step, state.seconds, last, best, state.best_bpd, bpd, summary)
         return TrainResult("stopped" if reason == SIGNAL else "finished", *outcome)
 
-    def _evaluate(
-        self, trainer: Trainer, path: Path, images: ImageSet, limit: int | None
-    ) -> Evaluation | None:
+    def _evaluate(self, trainer: Trainer, path: Path) -> Evaluation | None:
         """As `flows evaluate` would, so in float32. None if a signal came first."""
-        model, iw_samples = trainer.model, trainer.config.monitoring.iw_samples
+        config, model, images = trainer.config, trainer.model, trainer.datasets.test
+        assert images is not None
+        limit = config.monitoring.eval_limit or (None if config.inputs.test_data else trainer.valid_limit)
         compiled = model if model.precision == "float32" else None
         model, stored = load_shared(self.group, path, "ema", self._constructor(model.spec), into=compiled)
-        options = EvaluationOptions(iw_samples, limit, json=trainer.folder.path / "evaluation.json").checked()
-        return Evaluator(
-            self.group, model, stored, "ema", images, "valid", trainer.config.arrays, options
-        ).run(self.signals)
+        options = EvaluationOptions(
+            config.monitoring.iw_samples, limit, json=trainer.folder.evaluation, arrays=config.arrays
+        )
+        return evaluate_run(self.group, self.signals, model, stored, images, options)
 
 
 def _inherited_spec(settings: Settings, stored: Record | None) -> ModelSpec | None:
     """The model of the checkpoint that the run starts from, if that settles what the flags leave open."""
     origin = stored or settings
-    if not (origin.get("restore_checkpoint") or (origin.get("init_from") and "model" not in settings)):
+    if "model" in settings and not origin.get("restore_checkpoint"):
         return None
-    if stored:  # that checkpoint may be gone by now
-        return ModelSpec.from_json(stored["spec"])
-    return read_checkpoint(origin.get("restore_checkpoint") or origin["init_from"], groups=()).spec
+    source = origin.get("restore_checkpoint") or origin["init_from"]  # it may be gone by the time of a resume
+    spec = ModelSpec.from_json(stored["spec"]) if stored else read_checkpoint(source, groups=()).spec
+    if "model" not in settings and spec.name not in presets():  # a name from a file is never imported
+        raise FlowsError(
+            f"the checkpoint holds the model {spec.name!r}, which is not a preset: "
+            "name its constructor with --model module:function"
+        )
+    return spec
 
 
 def _spec(config: TrainConfig, datasets: Datasets, inherited: ModelSpec | None) -> ModelSpec:
@@ -229,31 +175,29 @@ def _describe(config: TrainConfig, spec: ModelSpec, datasets: Datasets, stored: 
     valid = datasets.valid.identity() if datasets.valid is not None else None
     images = {"train": datasets.train.identity(), "valid": valid}
     description = flatten(config) | {"spec": spec.to_json(), "images": images}
-    description |= {
-        name: value for name, value in spec.to_json().items() if GROUP_OF.get(name) == "architecture"
-    }
+    description |= {k: v for k, v in spec.to_json().items() if GROUP_OF.get(k) == "architecture"}
     if stored and not (config.origin.restore_checkpoint or config.origin.init_from):
-        description |= {name: value for name, value in stored.items() if GROUP_OF.get(name) == "origin"}
+        description |= {k: v for k, v in stored.items() if k in marked(Policy.ORIGIN)}
     return description
+
+
+def _forbidden_changes(stored: Record, now: Record) -> list[str]:
+    """In words, what makes `now` another run than the stored one."""
+    if stored["model"] != now["model"]:  # every default differs as well, and says nothing more
+        return differences(stored, now, ["model"])
+    changes = differences(
+        stored, now, (stored.keys() & SETTINGS.keys()) - marked(Policy.FREE, Policy.REOPENS)
+    )
+    architecture = (stored["spec"].keys() | now["spec"].keys()) - {"name", "shape"}
+    changes += differences(stored["spec"], now["spec"], architecture)
+    for split, what in [("train", "--data holds other training"), ("valid", "there are other validation")]:
+        before, after = stored["images"][split], now["images"][split]
+        if before and after and not same_data(before, after):
+            changes.append(f"{what} images")
+    return changes
 
 
 def _is_finished(status: Record, stored: Record, trainer: Trainer) -> bool:
     """Whether this very command has been run to its end before."""
-    names = [name for name in stored if GROUP_OF.get(name) in ("limits", "monitoring", "inputs", "saving")]
-    same = not differences(stored, trainer.description, names)
+    same = not differences(stored, trainer.description, stored.keys() & marked(Policy.REOPENS))
     return same and status.get("state") == "finished" and status.get("step") == trainer.step
-
-
-def _announce(trainer: Trainer) -> None:
-    config, model, images = trainer.config, trainer.model, len(trainer.datasets.train)
-    size = "x".join(map(str, model.shape))
-    log.info(
-        "%s: %s parameters; %s training images of %s, %d levels; batch %d",
-        *(config.model, f"{model.layout.size:,}", f"{images:,}", size, model.levels, config.total_bs),
-    )
-    limits = [f"{config.limits.minutes:g} minutes"] if config.limits.minutes else []
-    if trainer.last_step is not None:
-        limits.insert(
-            0, f"{trainer.last_step:,} steps ({trainer.last_step * config.total_bs / images:.3g} epochs)"
-        )
-    log.info("length: %s", " or ".join(limits))

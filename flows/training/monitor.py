@@ -1,149 +1,169 @@
-"""Watching a run: its logs, validation and sample grids. All ranks take part; rank 0 writes."""
+"""What a run shows of itself: on the screen, in metrics.jsonl, in TensorBoard and as grids of samples."""
 
 import contextlib
 import logging
 import math
 import resource
 import sys
+from collections.abc import Iterator
 
-import numpy as np
+from tqdm import tqdm
 
 from flows.backend import on_gpu, tf
+from flows.distributed import Group
 from flows.errors import FlowsError
+from flows.meter import Meter
+from flows.models.model import Model
 from flows.runs.events import EventWriter
-from flows.training.trainer import Trainer
+from flows.runs.folder import RunFolder
+from flows.runs.layout import Record
+from flows.runs.transcript import Transcript
+from flows.training.config import TrainConfig
+from flows.training.state import State
 from flows.using.grids import encode_png, make_grid, write_grid
 from flows.using.sampling import draw_samples
 
 log = logging.getLogger("flows")
 
-DEFAULT_VALID_LIMIT = 256
-_VALID_CHUNK = 32  # images per rank between looks at the stop signals
 
+class Monitor:
+    """It reads the `State` that it is given, and never changes it. Every rank has one; rank 0 writes."""
 
-class Monitor(contextlib.ExitStack):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__()
-        self.trainer, self.options = trainer, trainer.config.monitoring
-        self._tensorboard = trainer.folder.path / "tensorboard"
-        self._events = self.enter_context(EventWriter(self._tensorboard)) if trainer.group.is_chief else None
-        self._profile = self.enter_context(contextlib.ExitStack())
-        self._steps_taken = 0
+    def __init__(
+        self,
+        config: TrainConfig,
+        description: Record,
+        model: Model,
+        folder: RunFolder,
+        group: Group,
+        transcript: Transcript,
+    ) -> None:
+        self._config, self._description, self._model = config, description, model
+        self._folder, self._group, self._transcript = folder, group, transcript
+        self._images = description["images"]["train"]["count"]
+        self._last_step = config.last_step(self._images)
+        self._events: EventWriter | None = None
+        self._recorded: dict[str, float] = {}
+        self._steps_taken, self._first_done_at, self._done = 0, 0.0, 0.0
 
-        self.image_limit = self.options.valid_limit or DEFAULT_VALID_LIMIT
-        if not self.options.valid_limit and trainer.last_step is not None:
-            trained_on = (trainer.last_step - trainer.state.first_step) * trainer.config.total_bs
-            self.image_limit = min(self.image_limit, max(trained_on, _VALID_CHUNK))
-        valid = trainer.datasets.valid
-        self.valid_count = (
-            0 if valid is None or self.options.valid_limit == 0 else min(len(valid), self.image_limit)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._announce()
+        with contextlib.ExitStack() as stack:
+            self._meter = stack.enter_context(Meter(0, 1.0, None, shown=self._group.is_chief))
+            self._profile = stack.enter_context(contextlib.ExitStack())
+            if self._group.is_chief:
+                self._events = stack.enter_context(EventWriter(self._folder.tensorboard))
+                settings = self._description | self._description["spec"]
+                self._events.hparams({k: v for k, v in settings.items() if not isinstance(v, dict | None)})
+            yield
+
+    def _announce(self) -> None:
+        config, model, steps = self._config, self._model, self._last_step
+        images = (
+            f"{self._images:,} training images of {'x'.join(map(str, model.shape))}, {model.levels} levels"
         )
+        log.info(
+            "%s: %s parameters; %s; batch %d", config.model, f"{model.layout.size:,}", images, config.total_bs
+        )
+        limits = [] if steps is None else [f"{steps:,} steps ({self._epochs(steps):.3g} epochs)"]
+        limits += [f"{config.limits.minutes:g} minutes"] if config.limits.minutes else []
+        log.info("length: %s", " or ".join(limits))
 
+    def rewind(self, state: State) -> None:
         if self._events:
-            settings = trainer.description | trainer.description["spec"]
-            self._events.hparams(
-                {k: v for k, v in settings.items() if v is not None and not isinstance(v, dict)}
-            )
-        self.rewind()
-
-    def rewind(self) -> None:
-        """Make the logs end where the trainer now stands."""
-        trainer = self.trainer
-        trainer.group.on_chief(lambda: trainer.folder.rewind(trainer.state))
-        if self._events:
-            self._events.purge(trainer.step + 1)
-        trainer.agree()
-        self.logged_step, self._logged_seconds = trainer.step, trainer.state.seconds
-
-    def log(self) -> None:
-        """One line for the steps since the last: means over those that were not skipped."""
-        trainer, state = self.trainer, self.trainer.state
-        images = (state.step - self.logged_step) * trainer.config.total_bs
-        count = state.sums.pop("count", 0)
-        values = {name: total / count for name, total in state.sums.items()} | {
-            "lr": trainer.lr,
-            "images_per_second": images / (state.seconds - self._logged_seconds),
-            "epoch": state.step * trainer.config.total_bs / len(trainer.datasets.train),
-            "skipped": state.skipped,
-            "rollbacks": state.rollbacks,
-            **_peak_memory(),
-        }
-        if trainer.config.precision == "float16":
-            values["loss_scale"] = state.loss_scale
-        self._write(trainer.recorded | values)
-        state.sums, trainer.recorded = {}, {}
+            self._events.purge(state.step + 1)
         self.logged_step, self._logged_seconds = state.step, state.seconds
 
-    def validate(self, counts_for_patience: bool = True) -> None:
-        """The ELBO of the EMA weights on the first validation images, always with the same noise.
-
-        A stop signal abandons it, and it is then made up for when the run continues.
-        """
-        trainer, state, images = self.trainer, self.trainer.state, self.trainer.datasets.valid
-        if images is None or not self.valid_count or state.validated_step == state.step:
+    def show(self, state: State, logged: bool) -> None:
+        """After each step: the loss since the last log, the speed and the time left."""
+        self._steps_taken += 1
+        self._trace()
+        if not self._group.is_chief:
             return
-        model, chunk, nats = trainer.ema_model(), _VALID_CHUNK * trainer.group.size, 0.0
-        for first in range(0, self.valid_count, chunk):
-            if trainer.signalled:
-                return
-            rows = first + np.array(trainer.group.share(min(chunk, self.valid_count - first)), np.int64)
-            mine = 0.0
-            if len(rows):
-                mine = model.draw_terms(
-                    model.to_levels(images.read(rows)), rows, range(1), 0
-                ).log_weight.sum()
-            nats += sum(trainer.agree(float(mine)))
-        bpd = -nats / (self.valid_count * model.dims * math.log(2))
+        deadline, sums, first = self._config.limits.deadline, state.sums, self._steps_taken == 1
+        done = max(state.step / (self._last_step or math.inf), state.seconds / (deadline or math.inf))
+        if first:  # it compiles, so its speed says nothing
+            self._first_done_at, speed = state.seconds, f"{state.seconds:.1f} s into the run"
+        else:
+            pace = (state.seconds - self._first_done_at) / (self._steps_taken - 1)
+            left = min(
+                ((self._last_step or math.inf) - state.step) * pace, (deadline or math.inf) - state.seconds
+            )
+            speed = f"{self._config.total_bs / pace:.1f} images/s, {tqdm.format_interval(max(left, 0))} left"
+        loss = f"{sums['bpd'] / sums['count']:.4f} bits/dim" if sums else "not finite"
+        line = f"step {state.step}: {loss}, {speed}"
+        if (logged or first) and not self._meter.has_bar:
+            log.info("%s", line)
+            return
+        self._meter.advance(min(done, 1.0) - self._done, line)
+        self._done = min(done, 1.0)
+        if logged:
+            self._transcript.note(line)
 
-        if state.valid_count != self.valid_count:  # scores on different images cannot be compared
-            state.forget_best()
-        state.validated_step, state.valid_count = state.step, self.valid_count
-        state.valid_bpd = bpd if math.isfinite(bpd) else None
+    def _trace(self) -> None:
+        """Profile `profile_steps` steps, leaving out the first."""
+        steps = self._config.monitoring.profile_steps
+        if steps and self._steps_taken == 1 and self._group.is_chief:
+            self._profile.enter_context(tf.profiler.experimental.Profile(str(self._folder.tensorboard)))
+        elif self._steps_taken == 1 + steps:
+            self._profile.close()
+
+    def record(self, values: dict[str, float]) -> None:
+        self._recorded |= {name: float(value) for name, value in values.items()}
+
+    def log(self, state: State, lr: float) -> None:
+        """One line for the steps since the last: means over those that were not skipped."""
+        images = (state.step - self.logged_step) * self._config.total_bs
+        values = {name: total / state.sums["count"] for name, total in state.sums.items() if name != "count"}
+        values |= {
+            "lr": lr,
+            "images_per_second": images / (state.seconds - self._logged_seconds),
+            "epoch": self._epochs(state.step),
+            "skipped": state.skipped,
+            "rollbacks": state.rollbacks,
+            **peak_memory(),
+        }
+        if self._config.precision == "float16":
+            values["loss_scale"] = state.loss_scale
+        self._write(state, self._recorded | values)
+        self.logged_step, self._logged_seconds, self._recorded = state.step, state.seconds, {}
+
+    def log_validation(self, state: State) -> None:
         if state.valid_bpd is None:
             log.warning("step %d: validation bits/dim is not finite", state.step)
-        else:
-            self._write({"valid_bpd": bpd, "valid_images": self.valid_count})
-            log.info("step %d: validation %.4f bits/dim on %d images", state.step, bpd, self.valid_count)
-        if state.valid_bpd is not None and (state.best_bpd is None or bpd < state.best_bpd):
-            state.best_step, state.best_bpd, state.validations_since_best = state.step, bpd, 0
-        elif counts_for_patience:
-            state.validations_since_best += 1
-
-    def sample(self) -> None:
-        """A grid from the EMA weights, always from the same latents."""
-        trainer, path = self.trainer, self.trainer.folder.grid_path(self.trainer.step)
-        if not self.options.sample_count or trainer.signalled or trainer.group.on_chief(path.exists):
             return
-        images = draw_samples(trainer.ema_model(), trainer.group, self.options.sample_count)
+        self._write(state, {"valid_bpd": state.valid_bpd, "valid_images": state.valid_count})
+        log.info(
+            "step %d: validation %.4f bits/dim on %d images", state.step, state.valid_bpd, state.valid_count
+        )
+
+    def draw_grid(self, step: int, model: Model) -> None:
+        """Always from the same latents. All ranks take part."""
+        path, count = self._folder.grid(step), self._config.monitoring.sample_count
+        if not count or self._group.on_chief(path.exists):
+            return
+        images = draw_samples(model, self._group, count)
         if images is not None and self._events:
             grid = make_grid(images)
-            self._events.image(trainer.step, "samples", encode_png(grid), grid.shape)
+            self._events.image(step, "samples", encode_png(grid), grid.shape)
             try:
                 write_grid(path, images)
             except FlowsError as error:
                 log.warning("%s; training goes on", error)
-        trainer.agree()
 
-    def profile(self) -> None:
-        """Called after every step: traces `profile_steps` of them, leaving out the first, which compiles."""
-        self._steps_taken += 1
-        if self._steps_taken == 1 and self.trainer.group.is_chief:
-            self._profile.enter_context(tf.profiler.experimental.Profile(str(self._tensorboard)))
-        elif self._steps_taken == 1 + self.options.profile_steps:
-            self._profile.close()
+    def _epochs(self, step: int) -> float:
+        return step * self._config.total_bs / self._images
 
-    def _write(self, values: dict[str, float]) -> None:
+    def _write(self, state: State, values: dict[str, float]) -> None:
         if self._events:
-            state = self.trainer.state
             values = {name: value for name, value in values.items() if math.isfinite(value)}
-            self.trainer.folder.log_metrics(
-                {"step": state.step, "seconds": round(state.seconds, 3), **values}
-            )
+            self._folder.log_metrics({"step": state.step, "seconds": round(state.seconds, 3), **values})
             self._events.scalars(state.step, values)
             self._events.flush()
 
 
-def _peak_memory() -> dict[str, float]:
+def peak_memory() -> dict[str, float]:
     """This process's peaks so far, in megabytes."""
     unit = 1 if sys.platform == "darwin" else 1024
     peaks = {"memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}

@@ -12,14 +12,13 @@ w <- w - lr (p + weight_decay w), where p is
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
 from flows.backend import tf
-from flows.errors import FlowsError
+from flows.errors import FlowsError, unknown
 from flows.training.config import OptimizerOptions
-from flows.training.paths import select
 
 SLOTS = ("optimizer/m", "optimizer/v")
 GROUPS = ("raw", "ema", *SLOTS)
@@ -104,6 +103,18 @@ class Optimizer:
 
     def _masked(self, vector: tf.Tensor) -> tf.Tensor:
         return vector if self._trainable is None else tf.where(self._trainable, vector, 0.0)
+
+
+def select(paths: Collection[str], prefixes: Iterable[str], flag: str) -> set[str]:
+    """The `paths` under any of `prefixes`. Names match whole: "flow/1" does not cover "flow/10"."""
+    chosen: set[str] = set()
+    for prefix in prefixes:
+        under = {path for path in paths if f"{path}/".startswith(prefix.rstrip("/") + "/")}
+        if not under:
+            depth = prefix.rstrip("/").count("/") + 1
+            raise unknown(f"{flag} path", prefix, {"/".join(path.split("/")[:depth]) for path in paths})
+        chosen |= under
+    return chosen
 
 
 class _Projection:

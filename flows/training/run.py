@@ -1,4 +1,4 @@
-"""`train`: settings in, one run or a sequence of stages out."""
+"""`train`: settings in, one run or a sequence of stages out. TensorFlow loads once they are found sound."""
 
 import contextlib
 import dataclasses
@@ -6,25 +6,32 @@ import logging
 import time
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from flows.distributed import ClusterOptions, StopSignals, job
+from flows.distributed import StopSignals, job
 from flows.errors import FlowsError, unknown
 from flows.files import PathLike
-from flows.models.registry import DEFAULT_PRESET, presets
-from flows.settings import function_name
-from flows.training.console import transcript
-from flows.training.hooks import as_hooks
-from flows.training.result import TrainResult
-from flows.training.settings import GROUP_OF, Settings, check_early, checked, override, read_toml
-
-if TYPE_CHECKING:
-    from flows.training.launch import Launch
+from flows.models.registry import DEFAULT_PRESET
+from flows.runs.layout import Run
+from flows.runs.transcript import transcript
+from flows.settings import find_function, function_name
+from flows.training.config import Policy
+from flows.training.settings import (
+    GROUP_OF,
+    Settings,
+    checked,
+    configure,
+    grouped,
+    marked,
+    override,
+    read_toml,
+)
+from flows.training.state import TrainResult
 
 log = logging.getLogger("flows")
 
 MAX_STAGES = 1000
-_SOURCES = ("restore_checkpoint", "init_from")
+_SOURCES = {"restore_checkpoint", "init_from"}
 
 
 def train(
@@ -47,99 +54,110 @@ def train(
     `minutes` counts from this call, or from the `time.monotonic()` in `started`.
     """
     started = time.monotonic() if started is None else started
-    settings = gather_settings(config, settings | {"hooks": hooks, "stages": stages})
-    user_hooks, stage_list = as_hooks(settings.pop("hooks", [])), settings.pop("stages", [])
-    if flow_constructor is not None:
-        name = flow_constructor if isinstance(flow_constructor, str) else function_name(flow_constructor)
-        if settings.setdefault("model", name) != name:
-            raise FlowsError("model and flow_constructor both name the model: drop one")
-    if not any(name in settings for name in _SOURCES):
-        settings.setdefault("model", DEFAULT_PRESET)
-    plan = _plan_stages(settings, stage_list)
-    for planned in plan or [settings]:
-        check_early(planned)
-
-    with StopSignals() as signals, transcript() as recorder, job(cluster_options(settings)) as group:
-        from flows.training.launch import Launch
-
-        constructor = flow_constructor if callable(flow_constructor) else None
-        launch = Launch(group, signals, recorder, user_hooks, constructor)
-        result = _run_stages(launch, settings, plan, started) if plan else launch.run(settings, started)
-        return result if group.is_chief else dataclasses.replace(result, summary="")
+    return Plan(config, settings | {"hooks": hooks, "stages": stages}, flow_constructor).run(started)
 
 
-def gather_settings(config: PathLike | None, given: Mapping[str, Any]) -> Settings:
-    """The settings of the TOML file `config`, if any, with `given` on top."""
-    extra = ("hooks", "stages")
-    from_file = checked(read_toml(config), str(config), extra) if config is not None else {}
-    return override(from_file, checked(given, extra=extra))
+class Plan:
+    """The settings of the TOML `file` with `given` on top, checked and laid out run by run."""
+
+    def __init__(
+        self, file: PathLike | None, given: Settings, flow_constructor: Callable | str | None = None
+    ) -> None:
+        extra = ("hooks", "stages")
+        settings = checked(read_toml(file), str(file), extra) if file is not None else {}
+        settings = override(settings, checked(given, extra=extra))
+        self.hooks, stages = settings.pop("hooks", []), settings.pop("stages", [])
+        self.constructor = flow_constructor if callable(flow_constructor) else None
+        if flow_constructor is not None:
+            name = flow_constructor if isinstance(flow_constructor, str) else function_name(flow_constructor)
+            if settings.setdefault("model", name) != name:
+                raise FlowsError("model and flow_constructor both name the model: drop one")
+        if not _SOURCES & settings.keys():  # otherwise that checkpoint names it
+            settings.setdefault("model", DEFAULT_PRESET)
+        if "logdir" not in settings:
+            raise FlowsError("give --logdir: the folder for this run's checkpoints and logs")
+        if not isinstance(stages, list | tuple) or len(stages) > MAX_STAGES:
+            raise FlowsError(f"stages must be a list of at most {MAX_STAGES} tables: write [[stages]]")
+
+        self.logdir, self.staged = settings["logdir"], bool(stages)
+        self.runs = [_stage(settings, stages, n) for n in range(1, len(stages) + 1)] or [(settings, False)]
+        """The settings of each run, and whether it starts from the best of the one before."""
+        for run, _ in self.runs:
+            if "data" not in run:
+                raise FlowsError("give --data: a folder with train_HxW.npy and valid_HxW.npy")
+            self.cluster = grouped(run).cluster
+
+    def run(self, started: float) -> TrainResult:
+        """Each stage is an ordinary run in a folder of its own, so a restart passes over finished ones."""
+        with contextlib.ExitStack() as stack:
+            signals, recorder = stack.enter_context(StopSignals()), stack.enter_context(transcript())
+            hooks = _as_hooks(self.hooks)
+            group = stack.enter_context(job(self.cluster))
+
+            from flows.runs.folder import RunFolder
+            from flows.training.launch import Launch
+
+            for settings, _ in self.runs:  # a mistake in the last stage must not wait for its turn
+                if "model" in settings:
+                    configure(settings)
+            launch, whole = Launch(group, signals, recorder, hooks, self.constructor), RunFolder(self.logdir)
+            if self.staged:
+                group.on_chief(lambda: stack.enter_context(whole.claimed(staged=True)))
+                group.on_chief(lambda: stack.enter_context(whole.running(recorder, staged=True)))
+
+            results: list[TrainResult] = []
+            for number, (settings, from_best) in enumerate(self.runs, 1):
+                if self.staged:
+                    log.info("stage %d of %d", number, len(self.runs))
+                if results:
+                    source = results[-1].best if from_best else results[-1].checkpoint
+                    settings, started = settings | {"init_from": source}, time.monotonic()
+                results.append(result := launch.run(settings, started))
+                if result.state == "stopped":
+                    break
+            if self.staged:
+                group.on_chief(lambda: whole.finish(result.to_json(whole.path)))
+            return result if group.is_chief else dataclasses.replace(result, summary="")
 
 
-def cluster_options(settings: Settings) -> ClusterOptions:
-    return ClusterOptions(
-        **{name: value for name, value in settings.items() if GROUP_OF.get(name) == "cluster"}
-    )
+def _stage(base: Settings, stages: Sequence[Any], number: int) -> tuple[Settings, bool]:
+    stage, where = stages[number - 1], f"stage {number}"
+    if isinstance(stage, str):
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            stage = tomllib.loads(f"stage = {{{stage}}}")["stage"]
+    if not isinstance(stage, Mapping):
+        raise FlowsError(f"""{where}: give a table of settings, such as 'steps=100, optimizer="adamw"'""")
+    changes = checked(stage, where, extra=("start_from",))
+    for name in changes:
+        if name == "logdir" or GROUP_OF.get(name) == "cluster" or (number > 1 and name in _SOURCES):
+            raise FlowsError(f"{where} cannot set {name}: set it outside the stages")
+    if (start_from := changes.pop("start_from", "best")) not in ("best", "last"):
+        raise unknown(f"start_from in {where}", str(start_from), ["best", "last"])
+
+    settings = base | {"logdir": Run(base["logdir"]).stage(number).path}
+    if "mirror" in base:
+        settings["mirror"] = f"{base['mirror'].rstrip('/')}/{settings['logdir'].name}"
+    if number < len(stages):
+        settings["iw_samples"] = 0  # the test images are for the final result
+    if number > 1:
+        settings = {name: value for name, value in settings.items() if name not in marked(Policy.ORIGIN)}
+        settings["init_from"] = base["logdir"]  # narrowed to one checkpoint when its turn comes
+        if "restore_checkpoint" in base and ":" not in base.get("model", ":"):
+            del settings["model"]  # so that the sizes of that checkpoint carry on
+    return override(settings, changes), start_from == "best"
 
 
-def _plan_stages(base: Settings, stages: object) -> list[Settings]:
-    """Each stage's settings. Those after the first also have `start_from`: "best" or "last"."""
-    if not isinstance(stages, list | tuple) or len(stages) > MAX_STAGES:
-        raise FlowsError(
-            f"stages must be a list of at most {MAX_STAGES} tables of settings: write [[stages]]"
-        )
-    plan = []
-    for number, stage in enumerate(stages, 1):
-        where = f"stage {number}"
-        if isinstance(stage, str):
-            with contextlib.suppress(tomllib.TOMLDecodeError):
-                stage = tomllib.loads(f"stage = {{{stage}}}")["stage"]
-        if not isinstance(stage, Mapping):
-            raise FlowsError(f"""{where}: give a table of settings, such as 'steps=100, optimizer="adamw"'""")
-        changes = checked(stage, where, extra=("start_from",))
-        for name in changes:
-            if name == "logdir" or GROUP_OF.get(name) == "cluster" or (number > 1 and name in _SOURCES):
-                raise FlowsError(f"{where} cannot set {name}: set it outside the stages")
-        if changes.setdefault("start_from", "best") not in ("best", "last"):
-            raise unknown(f"start_from in {where}", str(changes["start_from"]), ["best", "last"])
-
-        settings = {k: v for k, v in base.items() if number == 1 or GROUP_OF.get(k) != "origin"}
-        if "logdir" in base:
-            settings["logdir"] = base["logdir"] / f"stage-{number}"
-        if "mirror" in base:
-            settings["mirror"] = f"{base['mirror'].rstrip('/')}/stage-{number}"
-        if number < len(stages):
-            settings["iw_samples"] = 0  # the test images are for the final result
-        if number > 1:
-            settings["init_from"] = base.get("logdir")  # narrowed to one checkpoint when its turn comes
-            if "restore_checkpoint" in base and base.get("model") in presets():
-                del settings["model"]  # so that the sizes of that checkpoint carry on
-        plan.append(override(settings, changes))
-    return plan
-
-
-def _run_stages(launch: "Launch", base: Settings, plan: list[Settings], started: float) -> TrainResult:
-    """Each stage is an ordinary run in a folder of its own, so finished ones are passed over on a restart."""
-    from flows.training.folder import RunFolder
-
-    folder = RunFolder(base["logdir"])
-
-    def work() -> TrainResult:
-        result = None
-        for number, settings in enumerate(plan, 1):
-            launch.transcript.attach(None)
-            log.info("stage %d of %d", number, len(plan))
-            from_best = settings.pop("start_from") == "best"
-            if result:
-                settings["init_from"] = result.best if from_best else result.checkpoint
-            result = launch.run(settings, time.monotonic() if result else started)
-            if result.state == "stopped":
-                break
-        assert result is not None
-        return result
-
-    with launch.locked(folder.path):
-        if launch.group.on_chief(
-            lambda: any((folder.path / x).exists() for x in ("config.json", "checkpoints"))
-        ):
-            raise FlowsError(f"{folder.path} holds a run without stages: choose another --logdir")
-        return launch.tracked(folder, work)
+def _as_hooks(given: object) -> list[tuple[int, Callable]]:
+    """From one hook or a list of them: each a function, (every, function), or "[EVERY:]module:function"."""
+    match given:
+        case str():
+            every, _, name = given.partition(":")
+            every, name = (every, name) if every.isdecimal() else ("1", given)
+            return _as_hooks((int(every), find_function(name, "hooks")))
+        case (int(steps), function) if steps >= 1 and callable(function):
+            return [(steps, function)]
+        case [*hooks] if not any(isinstance(hook, int) for hook in hooks):
+            return [pair for hook in hooks for pair in _as_hooks(hook)]
+        case function if callable(function):
+            return [(1, function)]
+    raise FlowsError(f"hooks: {given!r} must be a function, (every, function) or 'EVERY:module:function'")

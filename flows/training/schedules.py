@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from flows.errors import FlowsError, unknown
-from flows.training.config import Limits, ScheduleOptions
+from flows.settings import find_function
+from flows.training.config import ScheduleOptions
 
 # The height between floor and peak, from the used fraction of the budget.
 _SHAPES: dict[str, Callable[[float], float]] = {
@@ -25,15 +26,16 @@ class Piece(NamedTuple):
 
 
 class Schedule:
-    """Warm-up, then a shape, then any pieces; or else the user's `function` of the step.
+    """Warm-up, then a shape, then any pieces; or else the user's function of the step.
 
     `last_step` is the run's length, if it has one in steps.
     """
 
-    def __init__(
-        self, options: ScheduleOptions, last_step: int | None, function: Callable[[int], float] | None = None
-    ) -> None:
-        self.options, self.last_step, self.function = options, last_step, function
+    def __init__(self, options: ScheduleOptions, last_step: int | None) -> None:
+        self.options, self.last_step, rule = options, last_step, options.lr_schedule
+        if isinstance(rule, str) and ":" in rule:
+            rule = find_function(rule, "lr_schedule")
+        self.function = rule if callable(rule) else None
         self.pieces = parse_pieces(options.lr_pieces)
         self.decay_start = max(options.warmup_steps, options.decay_start)
 
@@ -89,7 +91,7 @@ def parse_pieces(texts: tuple[str, ...]) -> list[Piece]:
     return sorted(pieces)
 
 
-def check_schedule(options: ScheduleOptions, limits: Limits) -> None:
+def check_schedule(options: ScheduleOptions) -> None:
     name = options.lr_schedule
     if isinstance(name, str) and ":" not in name and name not in NAMES:
         raise unknown("--lr-schedule", name, NAMES)
@@ -97,9 +99,6 @@ def check_schedule(options: ScheduleOptions, limits: Limits) -> None:
         raise FlowsError("a function as --lr-schedule sets every rate itself: drop --lr-pieces")
     if not parse_pieces(options.lr_pieces) and name == "piecewise":
         raise FlowsError("--lr-schedule piecewise needs --lr-pieces, such as 5000:1e-4 8000:1e-5")
-    budgets = {"steps": limits.steps is not None or limits.n_epochs, "minutes": limits.minutes, "auto": True}
-    if name in _SHAPES and not budgets[options.decay_over]:
-        raise FlowsError(f"--decay-over {options.decay_over} needs --{options.decay_over}")
 
 
 def _ramp(x: float, start: float, end: float) -> float:

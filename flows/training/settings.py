@@ -1,50 +1,52 @@
-"""From flat, named settings (keywords, flags, a TOML file) to a checked `TrainConfig`, and back."""
+"""From flat, named settings (keywords, flags, a TOML file) to a `TrainConfig`, and back."""
 
 import dataclasses
-import numbers
 import os
-import pkgutil
-import sys
 import tomllib
-import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, NamedTuple
 
-from flows.errors import FlowsError, unknown
-from flows.evaluation.options import MAX_IW_SAMPLES
+from flows.errors import FlowsError, file_errors, unknown
 from flows.files import PathLike
 from flows.models.registry import presets
-from flows.settings import flag, function_name
-from flows.training.config import TrainConfig
+from flows.settings import convert, declared, flag, function_name
+from flows.training.config import Policy, TrainConfig
 from flows.training.schedules import check_schedule
 
 Settings = dict[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_STEPS = 10_000
-MAX_BATCH = 1 << 20
 
-_TOP = typing.get_type_hints(TrainConfig)
-_GROUPS: dict[str, Any] = {name: kind for name, kind in _TOP.items() if dataclasses.is_dataclass(kind)}
-GROUP_OF = {field.name: name for name, kind in _GROUPS.items() for field in dataclasses.fields(kind)}
-_TYPES = {name: kind for name, kind in _TOP.items() if name not in _GROUPS} | {
-    name: kind for group in _GROUPS.values() for name, kind in typing.get_type_hints(group).items()
-}
+
+class Setting(NamedTuple):
+    kind: Any
+    group: str | None
+    """The field of `TrainConfig` that holds it, unless it is one itself."""
+    marks: tuple[Any, ...]
+
+
+def _table(fields: Any, group: str | None = None, inherited: tuple[Any, ...] = ()) -> dict[str, Setting]:
+    table: dict[str, Setting] = {}
+    for name, kind in declared(fields).items():
+        bare, *marks = typing.get_args(kind) if typing.get_origin(kind) is Annotated else [kind]
+        if dataclasses.is_dataclass(bare):
+            table |= _table(bare, name, tuple(marks))
+        else:
+            table[name] = Setting(kind, group, (*inherited, *marks))
+    return table
+
+
+SETTINGS = _table(TrainConfig)
+GROUP_OF = {name: setting.group for name, setting in SETTINGS.items() if setting.group}
 _ALIASES = {"batch_size": "total_bs"}
-_LENGTHS = ("steps", "n_epochs", "minutes")
 
-# Numbers are never negative; these have narrower ranges.
-_RANGES: list[tuple[str, Callable[[float], bool], str]] = [
-    ("total_bs init_bs micro_batch", lambda v: 1 <= v <= MAX_BATCH, f"from 1 to {MAX_BATCH}"),
-    ("n_epochs minutes patience max_skipped eval_limit epsilon", lambda v: v > 0, "above 0"),
-    ("beta1 beta2 ema_decay", lambda v: v < 1, "below 1"),
-    ("decay_rate decay_fraction", lambda v: 0 < v <= 1, "above 0 and at most 1"),
-    ("iw_samples", lambda v: v <= MAX_IW_SAMPLES, f"at most {MAX_IW_SAMPLES}"),
-    ("sample_count", lambda v: v <= 4096, "at most 4096"),
-    ("seed", lambda v: v < 2**63, "below 2**63"),
-]
+
+def marked(*policies: Policy) -> set[str]:
+    """The names of the settings that have any of these policies."""
+    return {name for name, setting in SETTINGS.items() if any(p in setting.marks for p in policies)}
 
 
 def canonical(name: str) -> str:
@@ -61,14 +63,12 @@ def checked(settings: Mapping[str, Any], source: str = "", extra: tuple[str, ...
             name = canonical(key)
             if isinstance(value, Mapping) and name not in extra:
                 raise FlowsError(f"settings are not grouped: remove the heading [{key}]")
-            if name not in _TYPES and name not in extra:
-                raise unknown("setting", key, [*_TYPES, *_ALIASES, *extra])
+            if name not in SETTINGS and name not in extra:
+                raise unknown("setting", key, [*SETTINGS, *_ALIASES, *extra])
             if name in result:
                 raise FlowsError(f"{name} is given twice, once as {key}: drop one")
             if value is not None:
-                result[name] = (
-                    value if name in extra else _in_range(name, _convert(name, value, _TYPES[name]))
-                )
+                result[name] = value if name in extra else convert(flag(name), value, SETTINGS[name].kind)
         if "steps" in result and "n_epochs" in result:
             raise FlowsError("--steps and --n-epochs both set the run's length: drop one")
     except FlowsError as error:
@@ -77,14 +77,12 @@ def checked(settings: Mapping[str, Any], source: str = "", extra: tuple[str, ...
 
 
 def read_toml(path: PathLike) -> Settings:
+    with file_errors("read", f"--config {path}"), open(path, "rb") as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise FlowsError(f"{path} is over 1 MB, too large for --config: give a TOML file of settings")
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
-        if len(content) > MAX_CONFIG_BYTES:
-            raise FlowsError(f"{path} is over 1 MB, too large for --config: give a TOML file of settings")
         return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise FlowsError(f"cannot read --config {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise FlowsError(f"{path} is not UTF-8 text, which TOML requires: save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -97,26 +95,51 @@ def override(base: Settings, changes: Settings) -> Settings:
     return {name: value for name, value in base.items() if name not in replaced} | changes
 
 
+def grouped(settings: Settings) -> TrainConfig:
+    """The config of just these settings. It finds the mistakes that no recipe mends, without TensorFlow."""
+
+    def within(group: str | None) -> Settings:
+        return {name: value for name, value in settings.items() if SETTINGS[name].group == group}
+
+    groups = {name: type(getattr(TrainConfig(), name))(**within(name)) for name in {*GROUP_OF.values()}}
+    config = TrainConfig(**within(None), **groups)
+    check_schedule(config.schedule)
+    return config
+
+
 def recipe(model: str) -> Settings:
-    return {"steps": DEFAULT_STEPS} | dict(presets()[model].recipe if model in presets() else {})
+    if ":" not in model and model not in presets():
+        raise unknown("--model", model, presets())
+    return override({"steps": DEFAULT_STEPS}, dict(presets()[model].recipe if model in presets() else {}))
 
 
 def configure(settings: Settings) -> TrainConfig:
     """The config for checked `settings`, with the model's recipe for what they leave open."""
-    model = settings["model"]
-    defaults = recipe(model)
-    if any(name in settings for name in _LENGTHS):
-        del defaults["steps"]
+    defaults = recipe(settings["model"])
+    if "minutes" in settings:
+        defaults = override(defaults, {"steps": None})
     if "lr_schedule" in settings:  # the recipe's late changes of rate belong to its own schedule
         defaults.pop("lr_pieces", None)
-    values = defaults | settings | {"model": model}
-    groups = {
-        group: kind(**{name: value for name, value in values.items() if GROUP_OF.get(name) == group})
-        for group, kind in _GROUPS.items()
-    }
-    config = TrainConfig(**{name: value for name, value in values.items() if name not in GROUP_OF}, **groups)
-    _check_combination(config)
+    config = grouped(override(defaults, settings))
+
+    limits, update, monitoring, schedule = config.limits, config.update, config.monitoring, config.schedule
+    if update.weight_decay and update.optimizer in ("adam", "adamax"):
+        raise FlowsError(
+            f"{update.optimizer} has no weight decay: use --optimizer adamw, or --weight-decay 0"
+        )
+    validates = 0 not in (monitoring.steps_per_val, monitoring.valid_limit)
+    if (limits.patience or limits.target_bpd is not None) and not validates:
+        raise FlowsError(
+            "--patience and --target-bpd need validation: set --steps-per-val and --valid-limit above 0"
+        )
+    budgets = {"steps": config.last_step(1), "minutes": limits.minutes, "auto": True}
+    if schedule.lr_schedule in ("linear", "cosine") and budgets[schedule.decay_over] is None:
+        raise FlowsError(f"--decay-over {schedule.decay_over} needs --{schedule.decay_over}")
     return config
+
+
+def value_of(config: TrainConfig, name: str) -> Any:
+    return getattr(getattr(config, GROUP_OF[name]) if name in GROUP_OF else config, name)
 
 
 def flatten(config: TrainConfig) -> Settings:
@@ -129,96 +152,19 @@ def flatten(config: TrainConfig) -> Settings:
             return os.path.abspath(value)
         return function_name(value) if callable(value) else value
 
-    return {name: plain(value_of(config, name)) for name in _TYPES}
+    return {name: plain(value_of(config, name)) for name in SETTINGS}
 
 
-def value_of(config: TrainConfig, name: str) -> Any:
-    return getattr(getattr(config, GROUP_OF[name]) if name in GROUP_OF else config, name)
+def differences(before: Settings, now: Settings, names: Iterable[str]) -> list[str]:
+    """In words, each of `names` that has changed."""
+    changed = sorted(name for name in names if before.get(name) != now.get(name))
+    return [f"{name} ({flag(name)}) was {before.get(name)} and is now {now.get(name)}" for name in changed]
 
 
-def find_function(name: str, setting: str) -> Callable:
-    """Import the "module:function" that the user gave for `setting`, also from the current folder."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise FlowsError(f"{flag(setting)} {name}: {error}; give module:function") from error
-    if not callable(function):
-        raise FlowsError(f"{flag(setting)} {name} is not a function: give module:function")
-    return function
-
-
-def check_early(settings: Settings) -> None:
-    """Find the mistakes that show without reading data or a checkpoint."""
-    if "data" not in settings:
-        raise FlowsError("give --data: a folder with train_HxW.npy and valid_HxW.npy")
-    if "logdir" not in settings:
-        raise FlowsError("give --logdir: the folder for this run's checkpoints and logs")
-    if "model" in settings:  # otherwise a checkpoint names it, and with it the defaults
-        if ":" not in settings["model"] and settings["model"] not in presets():
-            raise unknown("--model", settings["model"], presets())
-        configure({name: value for name, value in settings.items() if name in _TYPES})
-
-
-def _check_combination(config: TrainConfig) -> None:
-    inputs, limits, origin = config.inputs, config.limits, config.origin
-    mistakes = {
-        "--holdout and --valid-data both name the validation images: drop one (see also --test-data)": (
-            inputs.holdout and inputs.valid_data
-        ),
-        "--restore-checkpoint and --init-from both name the starting weights: drop one": (
-            origin.restore_checkpoint and origin.init_from
-        ),
-        "--init-only picks parts of a checkpoint: give --init-from too": origin.init_only
-        and not origin.init_from,
-        f"{config.update.optimizer} has no weight decay: use --optimizer adamw, or --weight-decay 0": (
-            config.update.weight_decay and config.update.optimizer in ("adam", "adamax")
-        ),
-        "--patience and --target-bpd need validation: set --steps-per-val and --valid-limit above 0": (
-            (limits.patience or limits.target_bpd is not None)
-            and 0 in (config.monitoring.steps_per_val, config.monitoring.valid_limit)
-        ),
-    }
-    for message, made in mistakes.items():
-        if made:
-            raise FlowsError(message)
-    check_schedule(config.schedule, limits)
-
-
-def _convert(name: str, value: Any, kind: Any) -> Any:
-    """`value` as the type `kind`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        if callable(value) and any(typing.get_origin(option) is Callable for option in arguments):
-            return value
-        return _convert(name, value, arguments[0])
-    if origin is Literal:
-        if value not in arguments:
-            raise unknown(flag(name), str(value), map(str, arguments))
-        return value
-    if origin is tuple:
-        return tuple(
-            _convert(name, v, arguments[0]) for v in (value if isinstance(value, list | tuple) else [value])
-        )
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if kind in (int, float) and is_number and abs(value) < 1e300 and (kind is float or value % 1 == 0):
-        return kind(value)
-    if kind in (Path, str) and isinstance(value, str | os.PathLike) and os.fspath(value):
-        return Path(os.path.expanduser(value)) if kind is Path else os.fspath(value)
-    if kind is str and name == "size" and is_number:
-        return str(value)
-    if kind is bool and isinstance(value, bool):
-        return value
-    wanted = {int: "a whole number", float: "a finite number", bool: "true or false", Path: "a path"}
-    raise FlowsError(f"{flag(name)} must be {wanted.get(kind, 'text')}, not {value!r:.60}")
-
-
-def _in_range(name: str, value: Any) -> Any:
-    if isinstance(value, int | float):
-        if value < 0:
-            raise FlowsError(f"{flag(name)} must not be negative, and is {value}")
-        for names, holds, wanted in _RANGES:
-            if name in names.split() and not holds(value):
-                raise FlowsError(f"{flag(name)} must be {wanted}, not {value}")
-    return value
+def training_facts(source: str | Settings) -> Settings:
+    """What is worth showing of a preset's recipe, given its name, or of a stored config."""
+    if isinstance(source, str):
+        shown = {*recipe(source), "total_bs", "init_bs"}
+        settings = flatten(configure({"model": source}))
+        return {k: v for k, v in settings.items() if k in shown or GROUP_OF.get(k) in ("schedule", "update")}
+    return {k: v for k, v in source.items() if k in SETTINGS and GROUP_OF.get(k) != "architecture"}

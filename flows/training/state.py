@@ -1,14 +1,21 @@
-"""The counters of a run. With the optimiser's vectors they are all that a checkpoint needs to resume it."""
+"""The counters of a run, and how it ended."""
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from flows.runs.checkpoints import Checkpoint
+
+# Dynamic loss scaling for float16 (Micikevicius et al. 2018).
+FIRST_LOSS_SCALE, LEAST_LOSS_SCALE, GREATEST_LOSS_SCALE = 2.0**7, 2.0**-10, 2.0**15
+_STEPS_BEFORE_DOUBLING = 1000
 
 
 @dataclass
 class State:
+    """With the optimiser's vectors, all that a checkpoint needs to resume a run."""
+
     step: int = 0
     """Steps taken, skipped ones included. It is also the position in the data, in batches."""
     first_step: int = 0
@@ -44,5 +51,63 @@ class State:
         values: dict[str, Any] = {name: value for name, value in checkpoint.state.items() if name in known}
         return dataclasses.replace(cls(**values), step=checkpoint.step)
 
+    def count_update(self, measured: dict[str, float]) -> None:
+        self.step += 1
+        self.optimizer_steps += 1
+        self.ema_steps += 1
+        self.skipped_in_a_row = 0
+        self.sums = {name: self.sums.get(name, 0.0) + x for name, x in (measured | {"count": 1}).items()}
+
+    def count_skip(self) -> None:
+        self.step += 1
+        self.skipped += 1
+        self.skipped_in_a_row += 1
+
+    def count_loss_scale(self, worked: float) -> None:
+        self.steps_at_scale = self.steps_at_scale + 1 if worked == self.loss_scale else 1
+        self.loss_scale = worked
+        if self.steps_at_scale >= _STEPS_BEFORE_DOUBLING:
+            self.loss_scale, self.steps_at_scale = min(2 * worked, GREATEST_LOSS_SCALE), 0
+
+    def count_validation(self, bpd: float | None, images: int, for_patience: bool) -> None:
+        """`bpd` is None if it was not finite."""
+        if self.valid_count != images:  # scores on different images cannot be compared
+            self.forget_best()
+        self.validated_step, self.valid_count, self.valid_bpd = self.step, images, bpd
+        if bpd is not None and (self.best_bpd is None or bpd < self.best_bpd):
+            self.best_step, self.best_bpd, self.validations_since_best = self.step, bpd, 0
+        elif for_patience:
+            self.validations_since_best += 1
+
     def forget_best(self) -> None:
         self.best_step, self.best_bpd, self.validations_since_best = None, None, 0
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """What `train` returns on every rank, and what status.json holds."""
+
+    state: Literal["finished", "stopped"]
+    """A stopped run was saved on a signal; the same call continues it."""
+    reason: str
+    """steps, minutes, patience, target_bpd, signal, or what a hook gave."""
+    step: int
+    seconds: float
+    checkpoint: Path
+    """The last checkpoint."""
+    best: Path
+    """The checkpoint with the best validation, or the last if there was none."""
+    valid_bpd: float | None = None
+    """The validation ELBO of `best`."""
+    bpd: float | None = None
+    """The closing evaluation of `best`; evaluation.json has the details."""
+    summary: str = ""
+    """That evaluation in words, on rank 0."""
+
+    def to_json(self, logdir: Path) -> dict[str, Any]:
+        paths = {name: str(getattr(self, name).relative_to(logdir)) for name in ("checkpoint", "best")}
+        return dataclasses.asdict(self) | paths
+
+    @classmethod
+    def from_json(cls, status: dict[str, Any], logdir: Path) -> "TrainResult":
+        return cls(**status | {name: logdir / status[name] for name in ("checkpoint", "best")})

@@ -1,84 +1,134 @@
-"""A run in progress, and its one operation: taking a step."""
+"""A run in progress: its step, and the loop around that.
 
+Every decision is taken from `state`, or from what the ranks have agreed on, so all take the same one.
+"""
+
+import contextlib
 import dataclasses
 import logging
 import math
 import time
 import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
+from flows.evaluation.scoring import bits_per_dim
 from flows.models.model import Model
+from flows.models.sums import TERMS, in_bits
 from flows.runs.checkpoints import Checkpoint
+from flows.runs.folder import RunFolder
+from flows.runs.layout import Record, step_of
 from flows.training.batches import Batches, Datasets
 from flows.training.config import TrainConfig
-from flows.training.folder import Record, RunFolder
 from flows.training.gradients import Gradients
+from flows.training.monitor import Monitor
 from flows.training.optimizer import GROUPS, Optimizer
 from flows.training.schedules import Schedule
-from flows.training.settings import find_function
-from flows.training.state import State
+from flows.training.start import Start
+from flows.training.state import LEAST_LOSS_SCALE, State
 
 log = logging.getLogger("flows")
 
-TERMS = ("dequantization", "augmentation", "flow")
+Hook = tuple[int, Callable[["Trainer"], object]]
+"""Every rank calls the function after each step whose number divides by the integer."""
 
-# Dynamic loss scaling for float16 (Micikevicius et al. 2018).
-FIRST_LOSS_SCALE = 2.0**7
-_LOSS_SCALES = (2.0**-10, 2.0**15)
-_STEPS_BEFORE_DOUBLING = 1000
+SIGNAL = "signal"
+_VALID_IMAGES, _FEWEST_VALID_IMAGES = 256, 32
 
 
-class Trainer:
-    """What the loop and its hooks work on. Every rank has one, and all hold the same `state`.
+@dataclasses.dataclass(eq=False, repr=False)
+class Trainer(contextlib.AbstractContextManager):
+    """Every rank has one, and all hold the same `state` and weights.
 
     Hooks may read `step`, `state`, `config` and `group`, and call `ema_model`, `record` and `stop`.
     """
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        description: Record,
-        model: Model,
-        datasets: Datasets,
-        folder: RunFolder,
-        group: Group,
-        signals: StopSignals,
-        started: float,
-    ) -> None:
-        self.config, self.description, self.model, self.datasets = config, description, model, datasets
-        self.folder, self.group, self._signals = folder, group, signals
-        self.clock_zero = started
-        """The `time.monotonic()` at which the run would have begun, had it never stopped."""
-        self.state = State()
-        self.signalled = False
-        """Whether any rank has been told to stop, as of the last `agree`."""
-        self.stop_request: str | None = None
-        self.recorded: dict[str, float] = {}
-        self.lr = 0.0
-        self.saved = State()
-        """The state in the newest checkpoint."""
+    config: TrainConfig
+    description: Record
+    """The content of config.json."""
+    model: Model
+    datasets: Datasets
+    folder: RunFolder
+    monitor: Monitor
+    group: Group
+    signals: StopSignals
+    clock_zero: float
+    """The `time.monotonic()` at which the run would have begun, had it never stopped."""
 
-        limits = config.limits
-        self.last_step = limits.steps
-        if limits.n_epochs is not None:
-            self.last_step = math.ceil(round(limits.n_epochs * len(datasets.train) / config.total_bs, 9))
-        self.deadline = limits.minutes and 60 * limits.minutes - min(
-            limits.closing_seconds, 6 * limits.minutes
-        )
+    def __post_init__(self) -> None:
+        config, images = self.config, self.datasets.train
+        self.last_step = config.last_step(len(images))
+        self.schedule = Schedule(config.schedule, self.last_step)
+        self.gradients = Gradients(self.model, config.execution.micro_batch, config.execution.recompute)
+        self.optimizer = Optimizer(config.update, self.model.layout.shapes)
+        positions = self.group.share(config.total_bs)
+        self.batches = Batches(images, config.total_bs, positions, config.seed, config.inputs.flip)
 
-        rule = config.schedule.lr_schedule
-        if isinstance(rule, str) and ":" in rule:
-            rule = find_function(rule, "lr_schedule")
-        self.schedule = Schedule(config.schedule, self.last_step, rule if callable(rule) else None)
-        self.optimizer = Optimizer(config.update, model.layout.shapes)
-        self.gradients = Gradients(model, config.execution.micro_batch, config.execution.recompute)
-        self.batches = Batches(
-            datasets.train, config.total_bs, group.share(config.total_bs), config.seed, config.inputs.flip
-        )
+        self.state, self.lr = State(), 0.0
+        self._saved = State()  # the state in the newest checkpoint
+        self._signalled = False  # whether any rank has been told to stop, as of the last `agree`
+        self._stop_request: str | None = None
+
+    def __exit__(self, *exception: object) -> None:
+        self.batches.close()
+
+    def take_step(self) -> None:
+        """Train on the next batch. If its loss or gradient is not finite, the weights stay as they are."""
+        state, total_bs, positions = self.state, self.config.total_bs, self.batches.positions
+        levels = self.model.to_levels(self.batches[state.step])
+        self.lr = self.schedule(state.step + 1, self._time_used(), state.warmup_from)
+
+        for scale in self._loss_scales():
+            gradient, terms = self.gradients(
+                self.optimizer.tensor("raw"), levels, self._seed, state.step, positions, scale
+            )
+            gradient = self.group.sum(gradient)
+            nats = np.sum(self.agree([term.sum() for term in terms]), axis=0)
+            if not np.isfinite(nats).all():
+                break
+            t, ema_t = state.optimizer_steps + 1, state.ema_steps + 1
+            norms = self.optimizer.apply(gradient, 1 / (total_bs * scale), self.lr, t, ema_t)
+            if np.isfinite(norms[0]):
+                return self._count_update(-nats / total_bs, norms, scale)
+        return self._count_skip(levels)
+
+    def run(self, hooks: Sequence[Hook]) -> str:
+        """Train until there is a reason to stop, which is returned. Then validate, save and draw a grid."""
+        every = self.config.monitoring
+        with self.monitor.watching():
+            self._rewind()
+            self._validate_and_save()  # a signal may have cut the last validation short
+            while not (reason := self._reason_to_stop()):
+                from_checkpoint = self.step == self._saved.step
+                self.take_step()
+                if due := [function for steps, function in hooks if self.step % steps == 0]:
+                    for function in due:
+                        function(self)
+                    self.agree()
+                logged = (
+                    _crossed(every.steps_per_log, self.step - 1, self.step) or self.step == self.last_step
+                )
+                self.monitor.show(self.state, logged)
+                if logged:
+                    self._log()
+
+                if self.state.skipped_in_a_row >= self.config.limits.max_skipped:
+                    self._roll_back()
+                elif not self.state.skipped_in_a_row:
+                    if from_checkpoint:  # only now is the newest checkpoint known to be good
+                        self._prune()
+                    self._validate_and_save()
+                    if _crossed(every.steps_per_samples, self.step - 1, self.step):
+                        self._draw_grid()
+            self._close()
+        return SIGNAL if self._signalled else reason
+
+    # What hooks use
 
     @property
     def step(self) -> int:
@@ -91,53 +141,128 @@ class Trainer:
 
     def record(self, **values: float) -> None:
         """Add rank 0's `values` to the next line of metrics.jsonl and to TensorBoard."""
-        self.recorded |= {name: float(value) for name, value in values.items()}
+        self.monitor.record(values)
 
     def stop(self, reason: str = "hook") -> None:
         """Finish the run after this step. It is enough that one rank asks."""
-        self.stop_request = reason
+        self._stop_request = reason
 
     def agree(self, value: Any = None) -> list[Any]:
         """Every rank's `value`. The same message settles the time, and whether to stop."""
-        mine = (value, time.monotonic() - self.clock_zero, self._signals.received, self.stop_request)
+        mine = (value, time.monotonic() - self.clock_zero, self.signals.received, self._stop_request)
         values, clocks, signals, requests = zip(*self.group.allgather(mine), strict=True)
-        self.state.seconds, self.signalled = clocks[0], any(signals)
-        self.stop_request = next(filter(None, requests), None)
+        self.state.seconds, self._signalled = clocks[0], any(signals)
+        self._stop_request = next(filter(None, requests), None)
         return list(values)
 
-    def take_step(self) -> float | None:
-        """Train on the next batch. Returns its ELBO in bits/dim, or None if the update was skipped."""
-        state = self.state
-        levels = self.model.to_levels(self.batches[state.step])
-        self.lr = self.schedule(state.step + 1, self._time_used(), state.warmup_from)
-        scale = state.loss_scale
-        terms, norms = self._attempt(levels, scale)
-        if self.config.precision == "float16":
-            # An overflow of the gradient alone is the scale's fault, so the batch is tried again.
-            while np.isfinite(terms).all() and not np.isfinite(norms[0]) and scale > _LOSS_SCALES[0]:
-                scale /= 2
-                terms, norms = self._attempt(levels, scale)
-        if not np.isfinite(norms[0]):
-            self._skip(levels)
-            return None
+    # The parts of a step
 
-        state.step += 1
-        state.optimizer_steps += 1
-        state.ema_steps += 1
-        state.skipped_in_a_row = 0
-        if self.config.precision == "float16":
-            self._adapt_loss_scale(scale)
-        bpd = sum(terms)
-        values = {"count": 1, "bpd": bpd, "grad_norm": norms[0]}
-        values |= {f"bpd_{name}": value for name, value in zip(TERMS, terms, strict=True)}
-        values |= {
-            f"grad_norm_{flow}": value for flow, value in zip(self.optimizer.flows, norms[1:], strict=True)
-        }
-        for name, value in values.items():
-            state.sums[name] = state.sums.get(name, 0.0) + value
-        return bpd
+    @property
+    def _seed(self) -> tuple[int, int]:
+        """Keys noise and dropout, which a rollback renews."""
+        return self.config.seed, self.state.rollbacks
 
-    def save(self) -> None:
+    def _time_used(self) -> float:
+        """The used fraction of the time between the start of the decay and the deadline."""
+        state, deadline = self.state, self.config.limits.deadline
+        if state.step < self.schedule.decay_start:
+            return 0.0
+        if state.decay_from_seconds is None:
+            state.decay_from_seconds = state.seconds
+        start = state.decay_from_seconds
+        return (state.seconds - start) / (deadline - start) if deadline else 0.0
+
+    def _loss_scales(self) -> list[float]:
+        """In float16, an overflow of the gradient alone is the scale's fault: the batch is tried at half."""
+        scales = [self.state.loss_scale]
+        while self.config.precision == "float16" and scales[-1] > LEAST_LOSS_SCALE:
+            scales.append(scales[-1] / 2)
+        return scales
+
+    def _count_update(self, losses: np.ndarray, norms: np.ndarray, loss_scale: float) -> None:
+        """`losses` are the `TERMS` in nats per image, and `norms` what the optimiser gave."""
+        bits = in_bits(losses, self.model.dims).tolist()
+        names = ["bpd", *(f"bpd_{term}" for term in TERMS)]
+        names += ["grad_norm", *(f"grad_norm_{flow}" for flow in self.optimizer.flows)]
+        self.state.count_update(dict(zip(names, [sum(bits), *bits, *norms.tolist()], strict=True)))
+        if self.config.precision == "float16":
+            self.state.count_loss_scale(loss_scale)
+
+    def _count_skip(self, levels: np.ndarray) -> None:
+        if self.config.monitoring.debug:
+            self.model.set_weights(self.optimizer.tensor("raw"))
+            mine = self.model.first_non_finite(levels, self._seed, self.step, self.batches.positions)
+            cause = next(filter(None, self.group.allgather(mine)), "the sum over the batch")
+            raise FlowsError(f"step {self.step + 1} is not finite, beginning at {cause}")
+        self.state.count_skip()
+        if self.state.skipped_in_a_row == 1:
+            log.warning("step %d is skipped: its loss or gradient is not finite", self.step)
+
+    # Between steps
+
+    def _reason_to_stop(self) -> str | None:
+        state, limits = self.state, self.config.limits
+        if self._signalled:
+            return SIGNAL
+        if (
+            limits.target_bpd is not None
+            and state.valid_bpd is not None
+            and state.valid_bpd <= limits.target_bpd
+        ):
+            return "target_bpd"
+        if limits.patience and state.validations_since_best >= limits.patience:
+            return "patience"
+        if self.last_step is not None and state.step >= self.last_step:
+            return "steps"
+        if limits.deadline and state.seconds >= limits.deadline:
+            return "minutes"
+        return self._stop_request
+
+    def _log(self) -> None:
+        self.monitor.log(self.state, self.lr)
+        self.state.sums = {}
+
+    def _validate_and_save(self) -> None:
+        """Do each if it is due, or overdue because the step that it fell on was skipped."""
+        state, saved, saving = self.state, self._saved, self.config.saving
+        if _crossed(
+            self.config.monitoring.steps_per_val, state.validated_step or state.first_step, state.step
+        ):
+            self._validate()
+        if (
+            state.best_step != saved.best_step
+            or _crossed(saving.steps_per_dump, saved.step, state.step)
+            or (
+                state.step > saved.step
+                and 0 < saving.minutes_per_dump <= (state.seconds - saved.seconds) / 60
+            )
+        ):
+            self._save()
+
+    @property
+    def valid_limit(self) -> int:
+        """How many images a validation takes at most: by default no more than the run trains on."""
+        steps = math.inf if self.last_step is None else self.last_step - self.state.first_step
+        enough = max(steps * self.config.total_bs, _FEWEST_VALID_IMAGES)
+        return self.config.monitoring.valid_limit or int(min(_VALID_IMAGES, enough))
+
+    def _validate(self, for_patience: bool = True) -> None:
+        """The ELBO of the EMA weights on the first validation images, always with the same noise.
+
+        A stop signal abandons it, and it is then made up for when the run continues.
+        """
+        state, images = self.state, self.datasets.valid
+        if images is None or self.config.monitoring.valid_limit == 0 or state.validated_step == state.step:
+            return
+        images = images.subset(0, self.valid_limit)
+        scores = bits_per_dim(self.ema_model(), self.group, images, should_stop=lambda: self.signals.received)
+        self.agree()
+        if scores is not None and not self._signalled:
+            bpd = float(scores.mean())
+            state.count_validation(bpd if math.isfinite(bpd) else None, len(images), for_patience)
+            self.monitor.log_validation(state)
+
+    def _save(self) -> None:
         """Write a checkpoint, having checked that all ranks still hold the same weights."""
         if self.group.size > 1:
             hashes = self.group.allgather([zlib.crc32(self.optimizer.array(g).data) for g in ("raw", "ema")])
@@ -148,7 +273,7 @@ class Trainer:
                 )
         self.agree()
         self.group.on_chief(lambda: self.folder.save(self._checkpoint()))
-        self.saved = dataclasses.replace(self.state)
+        self._saved = dataclasses.replace(self.state)
 
     def _checkpoint(self) -> Checkpoint:
         images = self.description["images"]
@@ -162,58 +287,93 @@ class Trainer:
             state=dataclasses.asdict(self.state) | {"selected_on": selected_on},
         )
 
-    @property
-    def _seed(self) -> tuple[int, int]:
-        """Keys noise and dropout, which a rollback renews."""
-        return self.config.seed, self.state.rollbacks
+    def _prune(self) -> None:
+        if self.group.is_chief:
+            self.folder.prune(self.config.saving.keep_last, self.state.best_step)
 
-    def _attempt(self, levels: np.ndarray, loss_scale: float) -> tuple[list[float], list[float]]:
-        """Update the weights if loss and gradient are finite.
+    def _draw_grid(self) -> None:
+        if not self._signalled:
+            self.monitor.draw_grid(self.step, self.ema_model())
+            self.agree()
 
-        Returns the `TERMS` of the whole batch in bits/dim, and the gradient's norms: NaN if the loss is.
-        """
-        state, total_bs = self.state, self.config.total_bs
-        gradient, mine = self.gradients(
-            self.optimizer.tensor("raw"), levels, self._seed, state.step, self.batches.positions, loss_scale
+    def _close(self) -> None:
+        state, saved = self.state, self._saved
+        if self.monitor.logged_step < state.step:
+            self._log()
+        self._validate(for_patience=False)
+        if state.skipped_in_a_row and state.validated_step == state.step and state.valid_bpd is None:
+            raise self._divergence()
+        unchanged = (state.step, state.validated_step) == (saved.step, saved.validated_step)
+        if not unchanged or state.step == state.first_step:
+            self._save()
+        if not state.skipped_in_a_row:
+            self._prune()
+        self._draw_grid()
+
+    # Starting, and starting again
+
+    def start(self) -> None:
+        """Continue from the newest sound checkpoint in the run folder, or else begin the run."""
+        checkpoints = self.group.on_chief(self.folder.checkpoints)
+        if not checkpoints and self.folder.mirror:
+            self.group.on_chief(self.folder.mirror.require_empty)
+        with self.gradients.compiling(0 if checkpoints else len(self.batches.positions)):
+            self._load(checkpoints)
+        self.clock_zero -= max(self.state.seconds, self.group.on_chief(self.folder.seconds_spent))
+
+    def _load(self, checkpoints: list[Path]) -> None:
+        """Rank 0 reads or initialises, and sends the result to the others."""
+        group, optimizer = self.group, self.optimizer
+        start = Start(self.config, self.model, self.datasets.train, optimizer)
+        self.state = group.on_chief(
+            lambda: start.resume(self.folder, checkpoints) if checkpoints else start.begin()
         )
-        gradient = self.group.sum(gradient)
-        nats = self.agree([float(getattr(mine, term).sum()) for term in TERMS])
-        terms = [
-            -sum(column) / (total_bs * self.model.dims * math.log(2)) for column in zip(*nats, strict=True)
-        ]
-        if not math.isfinite(sum(terms)):
-            return terms, [math.nan]
-        scale = 1 / (total_bs * loss_scale)
-        norms = self.optimizer.apply(gradient, scale, self.lr, state.optimizer_steps + 1, state.ema_steps + 1)
-        return terms, norms.tolist()
+        self._saved = dataclasses.replace(self.state)
+        for name in GROUPS if group.size > 1 else ():
+            received = group.broadcast_array(optimizer.array(name) if group.is_chief else None)
+            if not group.is_chief:
+                optimizer.vectors[name].assign(received)
 
-    def _skip(self, levels: np.ndarray) -> None:
+    def _rewind(self) -> None:
+        """Make the folder and the logs end where the run now stands."""
         state = self.state
-        if self.config.monitoring.debug:
-            self.model.set_weights(self.optimizer.tensor("raw"))
-            mine = self.model.first_non_finite(levels, self._seed, self.step, self.batches.positions)
-            cause = next(filter(None, self.group.allgather(mine)), "the sum over the batch")
-            raise FlowsError(f"step {state.step + 1} is not finite, beginning at {cause}")
-        state.step += 1
-        state.skipped += 1
-        state.skipped_in_a_row += 1
-        if state.skipped_in_a_row == 1:
-            log.warning("step %d is skipped: its loss or gradient is not finite", state.step)
+        self.group.on_chief(lambda: self.folder.rewind(state.step, state.validated_step, state.best_step))
+        self.agree()
+        self.monitor.rewind(state)
 
-    def _adapt_loss_scale(self, worked: float) -> None:
+    def _roll_back(self) -> None:
+        """Go back to the last good checkpoint, to warm up again from there with fresh noise."""
+        failed, allowed = self.state, self.config.limits.max_rollbacks
+        if failed.rollbacks >= allowed:
+            raise self._divergence()
+        self._load(self._good_checkpoints())
         state = self.state
-        state.steps_at_scale = state.steps_at_scale + 1 if worked == state.loss_scale else 1
-        state.loss_scale = worked
-        if state.steps_at_scale >= _STEPS_BEFORE_DOUBLING:
-            state.loss_scale, state.steps_at_scale = min(2 * worked, _LOSS_SCALES[1]), 0
+        state.skipped, state.skipped_in_a_row = failed.skipped, 0
+        state.rollbacks, state.warmup_from = failed.rollbacks + 1, state.step
+        log.warning(
+            "diverged at step %d: back to step %d, to warm up again with fresh noise (rollback %d of %d)",
+            *(failed.step, state.step, state.rollbacks, allowed),
+        )
+        self._rewind()
+        self._save()
 
-    def _time_used(self) -> float:
-        """The used fraction of the time between the start of the decay and the deadline."""
-        state = self.state
-        if state.step < self.schedule.decay_start:
-            return 0.0
-        if state.decay_from_seconds is None:
-            state.decay_from_seconds = state.seconds
-        if not self.deadline:
-            return 0.0
-        return (state.seconds - state.decay_from_seconds) / (self.deadline - state.decay_from_seconds)
+    def _good_checkpoints(self) -> list[Path]:
+        """Those from which at least one finite step was taken."""
+        last_finite = self.step - self.state.skipped_in_a_row
+        return [path for path in self.group.on_chief(self.folder.checkpoints) if step_of(path) < last_finite]
+
+    def _divergence(self) -> FlowsError:
+        good = self._good_checkpoints()
+        kept = (
+            f"the last good checkpoint is {good[-1]}" if good else "no good checkpoint was saved before that"
+        )
+        return FlowsError(
+            f"training diverged: the {self.state.skipped_in_a_row} steps up to step {self.step} were not "
+            f"finite, and {kept}. Raise --max-rollbacks to try again from there, or start a run with a lower "
+            "--lr; --debug names the layer"
+        )
+
+
+def _crossed(every: int, before: int, now: int) -> bool:
+    """Whether a multiple of `every` lies after `before`, up to `now`."""
+    return every > 0 and now // every > before // every

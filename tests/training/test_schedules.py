@@ -34,8 +34,8 @@ PUBLISHED = {
 }
 
 
-def schedule(last_step=None, function=None, **options):
-    return Schedule(ScheduleOptions(**{"lr": 1.0, "warmup_steps": 10} | options), last_step, function)
+def schedule(last_step=None, **options):
+    return Schedule(ScheduleOptions(**{"lr": 1.0, "warmup_steps": 10} | options), last_step)
 
 
 @pytest.mark.parametrize("preset", PUBLISHED)
@@ -79,7 +79,7 @@ def test_budget_is_steps_or_time(over, rates):
 
 
 def test_a_function_is_taken_as_it_is_except_after_a_restart():
-    rate = schedule(function=lambda step: 1 / step)
+    rate = schedule(lr_schedule=lambda step: 1 / step)
     assert (rate(2), rate(25, restart=20), rate(40, restart=20)) == pytest.approx((1 / 2, 0.5 / 25, 1 / 40))
     assert schedule()(23, restart=20) == pytest.approx(0.3)
 
@@ -87,4 +87,4 @@ def test_a_function_is_taken_as_it_is_except_after_a_restart():
 @pytest.mark.parametrize("value", [None, -1, float("nan"), "0.1"])
 def test_a_function_must_give_a_rate(value):
     with pytest.raises(FlowsError, match="lr_schedule gave"):
-        schedule(function=lambda step: value)(1)
+        schedule(lr_schedule=lambda step: value)(1)

@@ -10,7 +10,7 @@ from flows.errors import FlowsError
 from flows.models.registry import presets
 from flows.training.batches import open_datasets
 from flows.training.config import Inputs, TrainConfig
-from flows.training.run import gather_settings, train
+from flows.training.run import train
 from flows.training.settings import checked, configure, flatten
 from tests.helpers import write_dataset
 
@@ -46,15 +46,15 @@ def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
     ("settings", "message"),
     [
         ({"total_bz": 3}, "unknown setting 'total_bz': did you mean 'total_bs'"),
-        ({"total_bs": 0}, "--total-bs must be from 1"),
+        ({"total_bs": 0}, "--total-bs must be a whole number, at least 1"),
         ({"total_bs": 4, "batch_size": 4}, "given twice"),
         ({"steps": 1.5}, "--steps must be a whole number"),
         ({"steps": True}, "--steps must be a whole number"),
-        ({"steps": -1}, "--steps must not be negative"),
+        ({"steps": -1}, "--steps must be .* at least 0"),
         ({"steps": 1, "n_epochs": 1}, "--steps and --n-epochs"),
         ({"lr": float("nan")}, "--lr must be a finite number"),
         ({"flip": "no"}, "--flip must be true or false"),
-        ({"ema_decay": 1}, "--ema-decay must be below 1"),
+        ({"ema_decay": 1}, "--ema-decay must be .* below 1"),
         ({"optimizer": "adamv"}, "did you mean"),
         ({"weight_decay": 0.1}, "--optimizer adamw"),
         ({"lr_schedule": "cosin"}, "did you mean 'cosine'"),
@@ -96,7 +96,7 @@ def test_mistakes_are_named_and_nothing_is_written(settings, message, data, tmp_
 def test_bad_files(content, message, tmp_path):
     (tmp_path / "run.toml").write_bytes(content)
     with pytest.raises(FlowsError, match=message):
-        gather_settings(tmp_path / "run.toml", {})
+        train(config=tmp_path / "run.toml")
 
 
 def test_help_does_not_import_tensorflow():
