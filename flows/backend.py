@@ -65,26 +65,69 @@ if tf.__version__.startswith("2.22.") and not machine.has_gpu_driver():
     if _tuned not in _given:
         os.environ["XLA_FLAGS"] = f"{_tuned} {_given}".strip()
 
-__all__ = ["configure", "on_gpu", "parallel_map", "tf", "workers"]
+__all__ = ["as_traced", "configure", "on_gpu", "parallel_map", "tf", "tf32", "uses_tf32", "workers"]
 
 _workers: int | None = None
 
 
 def configure(cores: int | None = None) -> None:
-    """Give this process `cores` CPU cores (default: all it may use). Only the first call counts."""
+    """Give this process `cores` CPU cores (default: all it may use). Only the first call counts.
+
+    GPU memory is taken as it is needed. What the caller has set stays as it is.
+    """
     global _workers
     if _workers is not None:
         return
     _workers = 1 if on_gpu() else cores or len(machine.cores())
-    tf.config.experimental.enable_tensor_float_32_execution(False)  # float32 means float32 on GPUs too
-    # XLA does the optimising. Grappler would only slow the start, and it turns large sums into temporary
-    # variables, which collide when two threads run one graph.
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    with contextlib.suppress(RuntimeError, ValueError):  # the caller has used or divided the devices already
+        for gpu in tf.config.get_visible_devices("GPU"):
+            if tf.config.experimental.get_memory_growth(gpu) is None:
+                tf.config.experimental.set_memory_growth(gpu, True)
     if not on_gpu():
         _keep_freed_memory()
-        with contextlib.suppress(RuntimeError):  # the caller has used TensorFlow already
-            tf.config.threading.set_intra_op_parallelism_threads(_workers)
-            tf.config.threading.set_inter_op_parallelism_threads(_workers)
+        threads = tf.config.threading
+        with contextlib.suppress(RuntimeError):
+            threads.set_intra_op_parallelism_threads(threads.get_intra_op_parallelism_threads() or _workers)
+            threads.set_inter_op_parallelism_threads(threads.get_inter_op_parallelism_threads() or _workers)
+
+
+def uses_tf32() -> bool:
+    return on_gpu() and tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@contextlib.contextmanager
+def tf32(enabled: bool) -> Iterator[None]:
+    """Whether a GPU's float32 products may round to TF32 in this block. The caller's choice is put back."""
+    before = uses_tf32()
+    if not on_gpu() or before == enabled:
+        yield
+        return
+    tf.config.experimental.enable_tensor_float_32_execution(enabled)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+@contextlib.contextmanager
+def as_traced() -> Iterator[None]:
+    """Run graphs on this thread as they were traced: not rewritten, and on a CPU in a fixed order.
+
+    XLA does the optimising. Grappler would only slow the start, and it turns large sums into temporary
+    variables, which collide when two threads run one graph. A sum starts from whichever input's buffer is
+    free, so with the default executor its rounding would depend on timing, and a run would not repeat.
+    """
+    from tensorflow.python.eager.context import context  # the public switch is for the whole process
+
+    before = context().function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    executor = None if on_gpu() else "SINGLE_THREADED_EXECUTOR"
+    context().function_call_options = type(before)(executor, config)
+    try:
+        yield
+    finally:
+        context().function_call_options = before
 
 
 def _keep_freed_memory() -> None:

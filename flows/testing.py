@@ -4,6 +4,7 @@ import numpy as np
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Shapes, Value
+from flows.bijections.jacobian import flat, image, jacobian
 from flows.nn import scope
 from flows.nn.layout import Layout, bind, randomize
 from flows.nn.module import Shape
@@ -49,7 +50,7 @@ def check_bijection(
     weights += perturbation * rng.standard_normal(weights.size)
 
     x, context = inputs(2)
-    size = _flat(x).shape[1]
+    size = flat(x).shape[1]
     if size > MAX_ELEMENTS:
         raise ValueError(f"{size} elements are too many for a full Jacobian: use at most {MAX_ELEMENTS}")
 
@@ -60,35 +61,21 @@ def check_bijection(
     with bind(bijection, tf.constant(weights)):
         y, logdet = bijection.forward(x, context)
         assert _shapes(y) == declared, f"build promised {declared}, but forward gave {_shapes(y)}"
+        assert flat(y).shape[1] == size, f"{size} elements went in, but {flat(y).shape[1]} came out"
         for row in range(2):
-            alone, jacobian = _jacobian(bijection, x, context, row)
-            close(alone, _flat(y)[row], "an image's output depends on the rest of the batch")
+            alone = image([x, context], row)
+            close(
+                flat(bijection.forward(*alone)[0])[0],
+                flat(y)[row],
+                "an image's output depends on the rest of the batch",
+            )
             assert np.shape(logdet) == (2,), f"logdet must have shape [N], not {np.shape(logdet)}"
-            close(logdet[row], np.linalg.slogdet(jacobian)[1], "logdet is not that of the Jacobian")
+            matrix = jacobian(lambda *inputs: bijection.forward(*inputs)[0], alone[0], alone[1])
+            close(logdet[row], np.linalg.slogdet(matrix)[1], "logdet is not that of the Jacobian")
         back, inverse_logdet = bijection.inverse(y, context)
-    close(_flat(back), _flat(x), "the inverse does not give back the input")
+    close(flat(back), flat(x), "the inverse does not give back the input")
     close(inverse_logdet, -logdet, "the inverse's logdet is not the opposite of the forward one")
-
-
-def _flat(value: Value) -> tf.Tensor:
-    return tf.concat([tf.reshape(item, [item.shape[0], -1]) for item in tf.nest.flatten(value)], 1)
 
 
 def _shapes(value: Value) -> Shapes:
     return [_shapes(item) for item in value] if isinstance(value, list | tuple) else tuple(value.shape[1:])
-
-
-def _jacobian(
-    bijection: Bijection, x: Value, context: tf.Tensor | None, row: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The output for one image and its Jacobian, from one backward pass: copy i gives row i."""
-    size = _flat(x).shape[1]
-    copies, context = tf.nest.map_structure(
-        lambda item: None if item is None else tf.repeat(item[row : row + 1], size, 0), [x, context]
-    )
-    with tf.GradientTape() as tape:
-        tape.watch(copies)
-        y = _flat(bijection.forward(copies, context)[0])
-    assert y.shape[1] == size, f"{size} elements went in, but {y.shape[1]} came out"
-    rows = tape.gradient(y, copies, tf.eye(size, dtype=y.dtype), unconnected_gradients="zero")
-    return y[0].numpy(), _flat(rows).numpy()

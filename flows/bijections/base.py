@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from flows.backend import tf
 from flows.nn import scope
-from flows.nn.module import Module, Shape
+from flows.nn.module import Fault, Module, Shape
 from flows.nn.reuse import reusable
 
 Value = Any
@@ -22,6 +22,8 @@ Context: TypeAlias = tf.Tensor | None
 
 class Bijection(Module):
     """An invertible map. Both directions return the value and log|det ∂output/∂input| [N], in nats."""
+
+    is_guided = False  # whether `inverse` heeds the scope's guidance
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         """Declare the parameters for inputs of `shape`, and return the shape of the output."""
@@ -47,6 +49,18 @@ def per_image(value: Value, logdet: tf.Tensor | float = 0.0) -> tf.Tensor:
     return tf.zeros(tf.shape(first)[:1], first.dtype) + logdet
 
 
+def shaped(layer: object, x: Value, result: Result) -> Result:
+    """The `result` of `layer` for `x`, if it is a value and a number for each image."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise Fault(layer, "it must return a pair: the value, and its log-determinant")
+    images, found = tf.nest.flatten(x)[0].shape[:1], tf.TensorShape(getattr(result[1], "shape", []))
+    if not found.is_compatible_with(images):
+        raise Fault(
+            layer, f"its log-determinant or log-density has shape {found}, not {images}: one per image"
+        )
+    return result
+
+
 class _Composite(Bijection):
     def __init__(self, parts: Iterable[Bijection] = (), **named: Bijection) -> None:
         super().__init__()
@@ -69,7 +83,7 @@ class Chain(_Composite):
     def forward(self, x: Value, context: Context = None) -> Result:
         logdets = []
         for part in self.parts:
-            x, logdet = part.forward(x, context)
+            x, logdet = shaped(part, x, part.forward(x, context))
             scope.observe(part, (x, logdet))
             logdets.append(logdet)
         return x, _sum(x, logdets)
@@ -109,7 +123,12 @@ class Parallel(_Composite):
         return [part.build(item, context) for part, item in zip(self.parts, shape, strict=True)]
 
     def forward(self, x: Value, context: Context = None) -> Result:
-        return _joined([part.forward(item, context) for part, item in zip(self.parts, x, strict=True)])
+        return _joined(
+            [
+                shaped(part, item, part.forward(item, context))
+                for part, item in zip(self.parts, x, strict=True)
+            ]
+        )
 
     def inverse(self, y: Value, context: Context = None) -> Result:
         return _joined([part.inverse(item, context) for part, item in zip(self.parts, y, strict=True)])

@@ -8,7 +8,8 @@ from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, total
 from flows.bijections.numerics import bisect, bracket
 from flows.bijections.partitions import Merge, Partition
-from flows.nn.module import Module, Shape
+from flows.nn.layers import with_context
+from flows.nn.module import Fault, Module, Shape
 from flows.nn.products import transposed
 from flows.nn.reuse import reusable
 
@@ -63,7 +64,16 @@ class Elementwise(Module):
 
     @reusable
     def _on_rows(self, method: str, x: tf.Tensor, h: tf.Tensor) -> Result:
-        y, log_slope = getattr(self, method)(tf.reshape(x, [-1]), transposed(tf.reshape(h, [-1, self.count])))
+        flat = tf.reshape(x, [-1])
+        y, log_slope = getattr(self, method)(flat, transposed(tf.reshape(h, [-1, self.count])))
+        for found in y, log_slope:
+            if found.shape.num_elements() not in (
+                None,
+                flat.shape.num_elements() or found.shape.num_elements(),
+            ):
+                raise Fault(
+                    self, f"`{method}` gave shape {found.shape} for {flat.shape}: a number per element"
+                )
         return tf.reshape(y, [-1, x.shape[1]]), total(tf.reshape(log_slope, [-1, x.shape[1]]))
 
 
@@ -131,21 +141,22 @@ class Coupling(Bijection):
 
 
 class Conditional(Bijection):
-    """[a, b] to [bijection(a; context = b), b]: a coupling whose map is a whole bijection."""
+    """[a, b] to [bijection(a; b and the context), b]: a coupling whose map is a whole bijection."""
 
     def __init__(self, bijection: Bijection) -> None:
         super().__init__()
         self.bijection = self.child("given", bijection)
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
-        return [self.bijection.build(*shape), shape[1]]
+        a, b = shape
+        return [self.bijection.build(a, (*b[:-1], b[-1] + (context[-1] if context else 0))), b]
 
     def forward(self, x: Value, context: Context = None) -> Result:
-        a, logdet = self.bijection.forward(*x)
+        a, logdet = self.bijection.forward(x[0], with_context(x[1], context))
         return [a, x[1]], logdet
 
     def inverse(self, y: Value, context: Context = None) -> Result:
-        a, logdet = self.bijection.inverse(*y)
+        a, logdet = self.bijection.inverse(y[0], with_context(y[1], context))
         return [a, y[1]], logdet
 
 

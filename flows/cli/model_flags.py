@@ -7,16 +7,30 @@ from typing import Literal
 import tyro
 
 from flows.data.options import ArrayOptions
+from flows.models.code import Code
+from flows.settings import Checked
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFlags:
+class ModelFlags(Checked):
     checkpoint: tyro.conf.Positional[Path]
     """A checkpoint file, a run folder (its newest checkpoint), or the output of import-tf1."""
     weights: Literal["ema", "raw"] = "ema"
     """The moving average of the weights, or the last ones."""
     model: str | None = None
     """module:function that builds the model, if it is not a preset."""
+    coupling: str | None = None
+    """module:Class of the model's coupling, if it is your own."""
+    conditioner: str | None = None
+    """module:function of the model's conditioner, if it is your own."""
+    check: bool = True
+    """Check your own code before it is evaluated."""
+    edited: bool = False
+    """Go on although the code no longer computes what it did when the checkpoint was saved."""
+
+    @property
+    def code(self) -> Code:
+        return Code(self.model, self.coupling, self.conditioner, self.check, self.edited)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from flows.bijections.linear import Norm, Pointwise
 from flows.bijections.mixture import LogisticMixture
 from flows.bijections.partitions import Checkerboard, Partition, Stripes, Swap
 from flows.bijections.spline import Spline
+from flows.errors import FlowsError
 from flows.models.lifts import FlowLift, GaussianLift, Lift, UniformLift
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.nn.gated import ContextNetwork, GatedStyle
@@ -40,10 +41,18 @@ def partition(spec: ModelSpec) -> Callable[[], Partition]:
 
 
 def elementwise(spec: ModelSpec, margin: float = 0.0) -> Elementwise:
+    if "coupling" in spec.swapped:
+        if not isinstance(own := spec.swapped["coupling"](), Elementwise):
+            raise FlowsError(f"--coupling {spec.coupling} must be a subclass of flows.Elementwise")
+        return own
     if spec.coupling == "affine":
         return Affine()
     assert spec.components
     return Spline(spec.components) if spec.coupling == "spline" else LogisticMixture(spec.components, margin)
+
+
+def conditioner(spec: ModelSpec, usual: Conditioner) -> Conditioner:
+    return spec.swapped.get("conditioner", usual)
 
 
 def pair_step(conditioner: Conditioner, map: Elementwise, pointwise_noise: float | None = None) -> Chain:

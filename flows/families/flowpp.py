@@ -55,7 +55,8 @@ def construct(design: Architecture, spec: ModelSpec) -> Parts:
         return replace(style(role), attention=attention)(shape, outputs, context)
 
     def step(role: str) -> Bijection:
-        conditioner, pointwise = functools.partial(network, role), role in design.pointwise_in
+        conditioner = common.conditioner(spec, functools.partial(network, role))
+        pointwise = role in design.pointwise_in
         return common.pair_step(conditioner, common.elementwise(spec, margin), noise if pointwise else None)
 
     def part(role: str, word: str) -> Bijection:

@@ -27,7 +27,7 @@ def construct(spec: ModelSpec) -> Parts:
             norm=Norm(per_channel=True),
             pointwise=PointwiseLU(),
             split=Channels(),
-            coupling=Coupling(style, common.elementwise(spec)),
+            coupling=Coupling(common.conditioner(spec, style), common.elementwise(spec)),
             merge=Merge(Channels()),
         )
 

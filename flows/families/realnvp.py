@@ -24,7 +24,7 @@ def construct(spec: ModelSpec) -> Parts:
         return [
             CompiledChain(
                 norm=Parallel([Norm(per_channel=True), Norm(per_channel=True)]),
-                coupling=Coupling(style, common.elementwise(spec)),
+                coupling=Coupling(common.conditioner(spec, style), common.elementwise(spec)),
                 swap=Swap(),
             )
             for _ in range(count)

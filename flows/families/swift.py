@@ -119,10 +119,18 @@ class PixelAutoregressive(Bijection):
         self.levels, self.sizes = levels, (width, blocks, components, dropout_p)
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
-        self.context = self.child("context", Linear(context[-1], CONTEXT_FEATURES, 3)) if context else None
+        kernel = 1 if context and context[:2] != shape[:2] else 3  # a label has no neighbours
+        self.context = (
+            self.child("context", Linear(context[-1], CONTEXT_FEATURES, kernel)) if context else None
+        )
         extra = CONTEXT_FEATURES if context else 0
         self.network = self.child("net", PixelNetwork(shape[-1], self.levels, extra, *self.sizes))
         return shape
+
+    def _extra(self, x: tf.Tensor, context: Context) -> tf.Tensor:
+        """The context's features at every pixel."""
+        assert self.context
+        return self.context(context) + tf.zeros_like(x[..., :1])
 
     @reusable
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
@@ -131,7 +139,7 @@ class PixelAutoregressive(Bijection):
 
         values = features_first(x)
         pixels = tf.stop_gradient(tf.floor(values))
-        extra = features_first(self.context(context)) if self.context else None
+        extra = features_first(self._extra(x, context)) if self.context else None
         summary = self.network.summarize(WholeImages(x), pixels, extra)
         channels = tf.unstack(pixels)
         mixtures = [self.network.mixture(summary, channels[:c]) for c in range(len(channels))]
@@ -150,7 +158,7 @@ class PixelAutoregressive(Bijection):
         for name, features in sizes.items():
             memory[name] = tf.zeros([height * width + 2, features, tf.shape(y)[0]], y.dtype)
         if self.context:
-            memory["extra"] = Wavefront.to_memory(self.context(context))
+            memory["extra"] = Wavefront.to_memory(self._extra(y, context))
 
         def advance(number: tf.Tensor, memory: dict[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
             view = Wavefront(number, SKEW, height, width, memory)

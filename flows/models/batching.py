@@ -1,19 +1,27 @@
 """Running a graph of fixed batch size over any number of rows, micro-batches side by side."""
 
-import contextlib
+import gc
+import logging
+import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from flows.backend import on_gpu, parallel_map, tf
+from flows import backend
+from flows.backend import as_traced, parallel_map, tf
+from flows.errors import FlowsError
+
+log = logging.getLogger("flows")
+T = TypeVar("T")
 
 
 class Graph:
     """`function` traced once for each set of input shapes. Safe to call from several threads."""
 
-    def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], jit_compile: bool = False, tf32: bool = False) -> None:
+        self._tf32 = tf32
         self._function = tf.function(function, autograph=False, jit_compile=jit_compile)
         self._traced: dict[Any, Any] = {}
         self._lock = threading.Lock()
@@ -21,22 +29,27 @@ class Graph:
     def __call__(self, *args: Any) -> Any:
         tensors = [tf.convert_to_tensor(arg) for arg in args]
         key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
-        with _in_fixed_order():
+        with as_traced(), backend.tf32(self._tf32):
             with self._lock:
                 if key not in self._traced:
                     self._traced[key] = self._function.get_concrete_function(*tensors)
             return self._traced[key](*tensors)
 
 
-def _in_fixed_order() -> contextlib.AbstractContextManager[None]:
-    """On a CPU, run a graph's operations one by one on the calling thread.
-
-    A sum starts from whichever input's buffer is free, so with the default executor its rounding would
-    depend on timing, and a resumed run would not repeat bit for bit.
-    """
-    if on_gpu():
-        return contextlib.nullcontext()
-    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
+def fitting(run: Callable[[int], T], size: int) -> tuple[T, int]:
+    """`run(size)` and `size`, halved for as long as the device runs out of memory."""
+    while True:
+        try:
+            return run(size), size
+        except tf.errors.ResourceExhaustedError:
+            if size == 1:
+                raise FlowsError(
+                    "the device's memory is too small for this model even with one image at a time: "
+                    "free it, use a larger device, or lower --filters or --blocks"
+                ) from None
+        size = math.ceil(size / 2)  # out here, where the exception no longer holds the failed call's tensors
+        gc.collect()
+        log.info("out of memory: trying %d images at a time", size)
 
 
 def micro_batches(count: int, size: int) -> list[np.ndarray]:

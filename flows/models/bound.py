@@ -17,14 +17,14 @@ import numpy as np
 
 from flows import seeds
 from flows.backend import tf
-from flows.bijections.base import Bijection, Context, Value, per_image
+from flows.bijections.base import Bijection, Context, Value, per_image, shaped
 from flows.errors import FlowsError
 from flows.models.densities import Density
 from flows.models.lifts import Lift
 from flows.models.parts import Parts
 from flows.nn import scope
 from flows.nn.layout import randomize
-from flows.nn.module import Shape
+from flows.nn.module import Shape, naming_faults
 
 
 class Terms(NamedTuple):
@@ -66,16 +66,21 @@ def build_forward(
     init: bool = False,
     context: Context = None,
     dtype: Any = "float32",
+    condition: Context = None,
+    noise_std: float | None = None,
 ) -> Forward:
     """log w [N] in nats, with the values met on the way, for integer pixels x [N, H, W, C] in [0, levels).
 
     `noise` holds a standard normal tensor for each lift; without it, noise is drawn from `seed`. With `init`,
     weights are drawn from `seed` and then set, layer by layer, from the statistics of this batch. `context`
-    is `dequant_context(…)` of these images, if the caller has it from an earlier draw.
+    is `dequant_context(…)` of these images, if the caller has it from an earlier draw. `condition`
+    is the flow's context: the labels, [N, 1, 1, classes].
+
+    With `noise_std`, p is the pixels in [-1, 1] plus Gaussian noise. log w is then its density, and no bound.
     """
     x = tf.cast(x, dtype)
     parts = Parts(dequant_flow, flow, posterior_flow, preprocess=preprocess, base=base)
-    parts.build(tuple(x.shape[1:]), levels)
+    parts.build(tuple(x.shape[1:]), levels, None if condition is None else condition.shape[-1], noise_std)
     if noise is None:
         keys = [(index, 0) for index in range(x.shape[0])]
         noise = draw_noise(parts.noise_shapes, seed, "init" if init else "draw", keys)
@@ -84,33 +89,51 @@ def build_forward(
     if init:
         randomize(parts, seed, x.dtype)
 
-    with scope.using(initializing=init):
+    with scope.using(initializing=init), naming_faults(parts):
+        if noise_std:
+            v = x + noise_std / 2 * (levels - 1) * noise[0]
+            log_p, y = log_density(parts, parts.preprocess.forward(v)[0], condition)
+            return Forward(log_p, Terms(per_image(x), per_image(x), log_p), v, None, y)
         if context is None:
             context = dequant_context(parts, x)
-        u, log_q_u = parts.dequant_flow.draw(noise[0], context)
+        u, log_q_u = shaped(parts.dequant_flow, x, parts.dequant_flow.draw(noise[0], context))
         v = x + tf.minimum(u, 1 - levels * float(np.finfo(x.dtype.as_numpy_dtype).eps) / 2)  # never x + 1
-        p, logdet_preprocess = parts.preprocess.forward(v)
+        p, logdet_preprocess = shaped(parts.preprocess, v, parts.preprocess.forward(v))
         z, log_q_z = None, per_image(x)
         if posterior_flow:
-            z, log_q_z = posterior_flow.draw(noise[1], posterior_flow.context(p))
+            z, log_q_z = shaped(posterior_flow, p, posterior_flow.draw(noise[1], posterior_flow.context(p)))
             p = tf.concat([p, z], -1)
-        y, logdet_flow = flow.forward(p)
-
-    log_base = tf.add_n([parts.base.log_prob(item) for item in tf.nest.flatten(y)])
-    terms = Terms(-log_q_u, -log_q_z, log_base + logdet_flow + logdet_preprocess)
+        log_p, y = log_density(parts, p, condition)
+    terms = Terms(-log_q_u, -log_q_z, log_p + logdet_preprocess)
     return Forward(terms.log_weight, terms, v, z, y)
+
+
+def log_density(parts: Parts, p: tf.Tensor, condition: Context = None) -> tuple[tf.Tensor, Value]:
+    """The change of variables: log base(y) + log|det ∂y/∂p|, and the latent y = flow(p)."""
+    y, logdet = shaped(parts.flow, p, parts.flow.forward(p, condition))
+    log_bases = [shaped(parts.base, p, (item, parts.base.log_prob(item)))[1] for item in tf.nest.flatten(y)]
+    return tf.add_n(log_bases) + logdet, y
 
 
 def dequant_context(parts: Parts, x: tf.Tensor) -> Context:
     return parts.dequant_flow.context(x / parts.levels - 0.5)
 
 
-def build_inverse(parts: Parts, latent: Value) -> tf.Tensor:
-    """int32 pixels in [0, levels): invert the flow, drop z, invert the preprocessing, floor and clip."""
-    lifted, _ = parts.flow.inverse(latent)
-    v, _ = parts.preprocess.inverse(lifted[..., : parts.shape[-1]])
-    v = tf.where(tf.math.is_nan(v), tf.zeros_like(v), v)
-    return tf.cast(tf.clip_by_value(tf.floor(v), 0, parts.levels - 1), tf.int32)
+def build_inverse(parts: Parts, latent: Value, condition: Context = None, denoise: bool = False) -> tf.Tensor:
+    """int32 pixels in [0, levels): invert the flow, drop z, invert the preprocessing, floor and clip.
+
+    A value that is not finite gives -1. Denoising is Tweedie's formula, p + σ² ∇ log density(p).
+    """
+    p, _ = parts.flow.inverse(latent, condition)
+    if denoise and parts.noise_std:
+        with tf.GradientTape() as tape:
+            tape.watch(p)
+            log_p, _ = log_density(parts, p, condition)
+        p += parts.noise_std**2 * tape.gradient(log_p, p)
+    p = p[..., : parts.shape[-1]]
+    v, _ = parts.preprocess.inverse(p)
+    levels = tf.clip_by_value(tf.round(v) if parts.noise_std else tf.floor(v), 0, parts.levels - 1)
+    return tf.cast(tf.where(tf.math.is_finite(v + p), levels, -tf.ones_like(v)), tf.int32)
 
 
 def draw_noise(

@@ -12,7 +12,13 @@ from flows.nn import scope
 
 
 def first_non_finite(
-    model: ModelGraphs, weights: tf.Tensor, levels: np.ndarray, seed: seeds.Seed, step: int, positions: Any
+    model: ModelGraphs,
+    weights: tf.Tensor,
+    levels: np.ndarray,
+    labels: np.ndarray,
+    seed: seeds.Seed,
+    step: int,
+    positions: Any,
 ) -> str | None:
     """The first layer whose output is not finite; failing that, the last parameter whose gradient is not."""
     paths = {member: path for path, member in model.parts.walk()}
@@ -22,11 +28,11 @@ def first_non_finite(
         if not all(np.isfinite(tensor).all() for tensor in tf.nest.flatten(output)):
             found.append(paths.get(module, type(module).__name__))
 
-    for image, position in zip(levels, positions, strict=True):
+    for image, label, position in zip(levels, labels, positions, strict=True):
         keys, noise = training_noise(model.noise_shapes, seed, step, [position])
         with tf.GradientTape() as tape, scope.using(observer=observer, dropout_keys=tf.constant(keys)):
             tape.watch(weights)
-            forward = model.forward(weights, image[None], noise)
+            forward = model.forward(weights, image[None], noise, label[None])
         if found:
             return found[0]
         for name, term in forward.terms._asdict().items():

@@ -1,22 +1,27 @@
 """A model as pure TensorFlow functions of a flat weight vector."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flows import backend
 from flows.backend import tf
+from flows.bijections.base import Context
 from flows.errors import FlowsError, unknown
-from flows.models.bound import Forward, build_forward, build_inverse
+from flows.models.batching import Graph
+from flows.models.bound import Forward, build_forward, build_inverse, log_density
+from flows.models.code import Code, Named
 from flows.models.parts import Parts
-from flows.models.registry import Constructor, find_preset, presets
 from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.layout import Layout, bind
+from flows.settings import flag
 
-PRECISIONS = ("float32", "float64", "bfloat16", "float16")
+PRECISIONS = ("float32", "float64", "tf32", "bfloat16", "float16")
 MAX_PARAMETERS = 2**31 - 1  # the flat vector is split with 32-bit sizes
+NO_LABEL = -1
 # Pixels × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's cache, and enough
 # to spread the cost of calling each program.
 CPU_TILES = {"none": 2**16, "whole": 2**17, "blocks": 2**18}
@@ -26,25 +31,27 @@ GPU_TILE = 2**23
 class ModelGraphs:
     """The functions of the model that `spec` describes, with no weights of their own.
 
-    In bfloat16 and float16 only the networks' products are narrow; all else is float32.
+    In bfloat16 and float16 only the networks' products are narrow; all else is float32. In tf32 only the
+    products of a training step are. With `plain`, layers run in their textbook forms.
     """
 
     def __init__(
-        self, spec: ModelSpec, flow_constructor: Constructor | None = None, precision: str = "float32"
+        self,
+        spec: ModelSpec,
+        flow_constructor: Code | Named = None,
+        precision: str = "float32",
+        plain: bool = False,
     ) -> None:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
-        if flow_constructor is None and spec.name not in presets():
-            raise FlowsError(
-                f"this model was made by {spec.name!r}, and a checkpoint never imports code: name the "
-                "constructor again, with --model module:function or flow_constructor="
-            )
         backend.configure()
-        self.spec, self.precision = spec, precision
+        self.spec, self.code, self.precision, self.plain = spec, Code.of(flow_constructor), precision, plain
         self.shape, self.levels, self.dims = spec.shape, spec.levels, math.prod(spec.shape)
         self.dtype = tf.float64 if precision == "float64" else tf.float32
-        self.parts = Parts.of((flow_constructor or find_preset(spec.name))(spec))
-        self.parts.build(self.shape, self.levels)
+        constructed, unused = self.code.construct(spec)
+        self.parts = Parts.of(constructed).build(self.shape, self.levels, spec.classes, spec.noise_std)
+        for role in unused:
+            raise FlowsError(f"{flag(role)} does not apply to {spec.name}: leave it out")
         self.noise_shapes, self.latent_size = self.parts.noise_shapes, self.parts.latent_size
         self.layout = Layout(self.parts)
         if self.layout.size > MAX_PARAMETERS:
@@ -56,7 +63,26 @@ class ModelGraphs:
         self.one_program = self.xla == "whole"
         tile = GPU_TILE if backend.on_gpu() else CPU_TILES[self.xla]
         self.micro_batch = max(1, min(256, tile // (self.shape[0] * self.shape[1] * (spec.filters or 32))))
-        self._programs: dict[Any, Any] = {}
+        self._programs: dict[bool, dict[Any, Any]] = collections.defaultdict(dict)  # with and without TF32
+
+    def __repr__(self) -> str:
+        return f"{self.spec.name} on {self.shape}, {self.layout.size:,} parameters: {self.parts}"
+
+    @property
+    def has_bound(self) -> bool:
+        """Whether log w bounds the probability of an image."""
+        return not self.spec.noise_std
+
+    def require_bound(self) -> None:
+        if not self.has_bound:
+            raise FlowsError(
+                f"this model is a density of noisy images (--noise-std {self.spec.noise_std:g}), so it has "
+                "no bits/dim: draw samples from it, or train without that flag"
+            )
+
+    def graph(self, function: Callable[..., Any], training: bool = False) -> Graph:
+        """`function` of tensors, traced and compiled as suits this model."""
+        return Graph(function, self.one_program, tf32=training and self.precision == "tf32")
 
     @contextlib.contextmanager
     def bound_to(self, weights: tf.Tensor) -> Iterator[None]:
@@ -67,21 +93,50 @@ class ModelGraphs:
             bind(self.parts, weights),
             scope.using(
                 network_dtype=tf.as_dtype(self.precision) if narrow else None,
-                programs=None if inline else self._programs,
+                programs=None if inline else self._programs[backend.uses_tf32()],
+                plain=self.plain,
             ),
         ):
             yield
 
-    def forward(self, weights: tf.Tensor, levels: Any, noise: Sequence[Any], **options: Any) -> Forward:
+    def forward(
+        self, weights: tf.Tensor, levels: Any, noise: Sequence[Any], labels: Any = None, **options: Any
+    ) -> Forward:
         """`build_forward` on `weights`, in their type. `options` override its other arguments."""
         with self.bound_to(weights):
-            return self._build_forward(x=levels, noise=noise, dtype=weights.dtype, **options)
+            return build_forward(**self.arguments(levels, labels, weights.dtype) | options, noise=noise)
 
-    def generate(self, weights: tf.Tensor, latents: tf.Tensor) -> tf.Tensor:
-        """Latents [N, latent_size] to int32 pixels in [0, levels)."""
+    def density(self, weights: tf.Tensor, p: tf.Tensor, labels: Any = None) -> tf.Tensor:
+        """The flow's log-density [N] of preprocessed values."""
         with self.bound_to(weights):
-            return build_inverse(self.parts, self.parts.unflatten(tf.cast(latents, weights.dtype)))
+            return log_density(self.parts, p, self._condition(labels, p, weights.dtype))[0]
 
-    def _build_forward(self, **arguments: Any) -> Forward:
-        names = ("dequant_flow", "flow", "posterior_flow", "preprocess", "base", "levels")
-        return build_forward(**({name: getattr(self.parts, name) for name in names} | arguments))
+    def generate(
+        self,
+        weights: tf.Tensor,
+        latents: tf.Tensor,
+        labels: Any = None,
+        guidance: float = 0.0,
+        attention_temperature: float = 1.0,
+        denoise: bool = False,
+    ) -> tf.Tensor:
+        """Latents [N, latent_size] to int32 pixels in [0, levels); -1 where the flow gave no number."""
+        latents, guided = tf.cast(latents, weights.dtype), (guidance, attention_temperature)
+        with self.bound_to(weights), scope.using(guidance=guided if guidance else None, recompute=denoise):
+            condition = self._condition(labels, latents, weights.dtype)
+            return build_inverse(self.parts, self.parts.unflatten(latents), condition, denoise)
+
+    def arguments(self, levels: Any, labels: Any, dtype: tf.DType) -> dict[str, Any]:
+        """Those of `build_forward` for this model."""
+        names = ("dequant_flow", "flow", "posterior_flow", "preprocess", "base", "levels", "noise_std")
+        own = {name: getattr(self.parts, name) for name in names}
+        return own | {"x": levels, "dtype": dtype, "condition": self._condition(labels, levels, dtype)}
+
+    def _condition(self, labels: Any, batch: Any, dtype: tf.DType) -> Context:
+        """Labels as one-hot rows [N, 1, 1, classes]. No label is the mean of all those rows."""
+        classes = self.spec.classes
+        if not classes:
+            return None
+        labels = tf.fill(tf.shape(batch)[:1], NO_LABEL) if labels is None else tf.cast(labels, tf.int32)
+        rows = tf.one_hot(labels, classes, dtype=dtype) + tf.cast(labels[:, None] < 0, dtype) / classes
+        return tf.reshape(rows, [-1, 1, 1, classes])

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Shapes, Value
-from flows.bijections.pixels import Logit
+from flows.bijections.pixels import Logit, Rescale
 from flows.errors import FlowsError
 from flows.models.densities import Density, StandardNormal
 from flows.models.lifts import GaussianLift, Lift, UniformLift
@@ -64,17 +64,24 @@ class Parts(Module):
             raise FlowsError("a flow constructor must return (dequant_flow, flow, posterior_flow)")
         return Parts(*constructed)
 
-    def build(self, shape: Shape, levels: int) -> "Parts":
-        self.shape, self.levels = shape, levels
-        self.preprocess = self._preprocess or Logit(levels)
+    def build(
+        self, shape: Shape, levels: int, classes: int | None = None, noise_std: float | None = None
+    ) -> "Parts":
+        self.shape, self.levels, self.noise_std = shape, levels, noise_std
+        self.preprocess = Rescale(levels - 1) if noise_std else self._preprocess or Logit(levels)
+        if noise_std and (self.exact or self.posterior_flow or type(self.dequant_flow) is not UniformLift):
+            raise FlowsError(
+                "--noise-std takes the place of the lifts: it needs --dequantizer uniform, --extra-dims 0, "
+                "and a model other than swift"
+            )
         self.noise_shapes = [self._attach("dequant", self.dequant_flow, shape)]
         if self.noise_shapes[0] != shape:
             raise FlowsError(f"the dequantizer draws {self.noise_shapes[0]}, but the images are {shape}")
         self._attach("preprocess", self.preprocess, shape, None)
         if self.posterior_flow:
             self.noise_shapes.append(self._attach("posterior", self.posterior_flow, shape))
-        lifted = (*shape[:-1], sum(noise[-1] for noise in self.noise_shapes))
-        self.latent_shape = self._attach("flow", self.flow, lifted, None)
+        self.lifted_shape = lifted = (*shape[:-1], sum(noise[-1] for noise in self.noise_shapes))
+        self.latent_shape = self._attach("flow", self.flow, lifted, (1, 1, classes) if classes else None)
         self.latent_size = math.prod(lifted)
         return self
 

@@ -65,11 +65,13 @@ def resolve_spec(
     A "module:function" is not imported here, so its defaults count only if its `preset` is given.
     """
     given, defaults = settings.given() if settings else {}, ModelSettings(bits=8, dropout_p=0.0).given()
+    if not given.get("noise_std", True):
+        del given["noise_std"]
     if preset is None and ":" not in name:
         preset = find_preset(name)
     if preset and preset.settings:
         defaults |= preset.settings.given()
-        for setting in given.keys() - defaults.keys():
+        for setting in given.keys() - defaults.keys() - {"conditioner", "noise_std"}:  # the model says
             raise FlowsError(f"{flag(setting)} does not apply to {name}: leave it out")
     height, width, channels = map(int, shape)
     if not 0 < height * width * channels <= MAX_DIMS:

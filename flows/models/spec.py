@@ -5,8 +5,11 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
-from flows.errors import FlowsError
+from flows.errors import FlowsError, unknown
 from flows.settings import Checked
+
+COUPLINGS = ("mixture", "affine", "spline")
+MAX_CLASSES = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +32,8 @@ class ModelSettings(Checked):
     """Channels of augmentation, as in VFlow; 0 for none."""
     posterior: Literal["flow", "gaussian"] | None = None
     """The distribution of the extra channels."""
-    coupling: Literal["mixture", "affine", "spline"] | None = None
-    """The elementwise map of the couplings."""
+    coupling: str | None = None
+    """The elementwise map of the couplings: mixture, affine, spline, or your own module:Class."""
     split: Literal["stripes", "checkerboard"] | None = None
     """How couplings split positions: by columns, or as a true checkerboard."""
     attention: bool | None = None
@@ -41,6 +44,17 @@ class ModelSettings(Checked):
     """Resolutions of a multi-scale flow, where the image size allows as many."""
     patch: Annotated[int, Interval(ge=1, le=64)] | None = None
     """Side of tarflow's patches."""
+    conditioner: str | None = None
+    """Your own network for the couplings: module:function."""
+    noise_std: Annotated[float, Interval(ge=0, le=10)] | None = None
+    """Model pixels in [-1, 1] plus Gaussian noise of this deviation: better samples, and no bits/dim."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.coupling not in (None, *COUPLINGS) and ":" not in str(self.coupling):
+            raise unknown("--coupling", str(self.coupling), [*COUPLINGS, "module:Class"])
+        if self.conditioner and ":" not in self.conditioner:
+            raise FlowsError(f"--conditioner must be module:function, not {self.conditioner!r}")
 
     def given(self) -> dict[str, Any]:
         """The settings that are not None."""
@@ -56,13 +70,20 @@ class ModelSpec(ModelSettings):
     """A preset, or "module:function"."""
     shape: tuple[int, int, int]
     """Height, width and channels of the images."""
+    classes: Annotated[int, Interval(ge=1, le=MAX_CLASSES)] | None = None
+    """How many labels there are. The flow's context is then one-hot, [N, 1, 1, classes]."""
+    model_args: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """The keyword arguments of the constructor and of swapped parts."""
+    swapped: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    """While the constructor runs: what makes the user's "coupling" or "conditioner", if they named one."""
 
     @property
     def levels(self) -> int:
         return 2 ** (self.bits or 8)
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "shape": list(self.shape), **self.given()}
+        optional = {name: getattr(self, name) for name in ("classes", "model_args") if getattr(self, name)}
+        return {"name": self.name, "shape": list(self.shape), **self.given(), **optional}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelSpec":

@@ -4,7 +4,7 @@ import dataclasses
 
 from flows.backend import tf
 from flows.nn.dropout import Dropout
-from flows.nn.layers import Linear
+from flows.nn.layers import Linear, with_context
 from flows.nn.module import Module, Shape, constant
 
 
@@ -42,7 +42,7 @@ class ConvNetwork(Module):
         self.last = self.child("proj_out", Linear(width, outputs, 3, initializer=constant(0)))
 
     def __call__(self, x: tf.Tensor, context: tf.Tensor | None = None) -> tf.Tensor:
-        h = self.first(x if context is None else tf.concat([x, context], -1))
+        h = self.first(with_context(x, context))
         for block in self.blocks:
             inner = h
             for layer in block:

@@ -24,6 +24,11 @@ def gate(h: tf.Tensor) -> tf.Tensor:
     return value * tf.sigmoid(opening)
 
 
+def with_context(x: tf.Tensor, context: tf.Tensor | None) -> tf.Tensor:
+    """`x` with the context's channels after its own. A context [N, 1, 1, C] counts at every position."""
+    return x if context is None else tf.concat([x, context + tf.zeros_like(x[..., :1])], -1)
+
+
 def standardizing(x: tf.Tensor, axes: Sequence[int], deviation: float = 1.0) -> tuple[tf.Tensor, tf.Tensor]:
     """(g, b) such that g x + b has mean 0 and the given deviation over `axes`; g = 1 where x is constant."""
     mean, variance = tf.nn.moments(x, list(axes))

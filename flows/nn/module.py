@@ -4,6 +4,7 @@ A module only declares parameters. Their values come from the current scope (`fl
 same module runs on raw weights, on their moving average, or on another block's weights.
 """
 
+import contextlib
 import itertools
 import math
 import textwrap
@@ -19,6 +20,12 @@ from flows.nn import scope
 Shape = tuple[int, ...]
 Initializer = Callable[[np.random.Generator, Shape], np.ndarray]
 M = TypeVar("M", bound="Module")
+
+HOW_TO_DECLARE = (
+    "Only a flows.Module's own parameters are trained and saved, never a tf.Variable or a Keras layer: "
+    "declare one with self.parameter(name, shape, initializer), and a layer with "
+    "self.child(name, flows.Linear(...))"
+)
 
 
 def normal(deviation: float) -> Initializer:
@@ -78,6 +85,10 @@ class Module:
         return parameter
 
     def child(self, name: str, module: M) -> M:
+        if not isinstance(module, Module):
+            raise FlowsError(
+                f"{name} of {type(self).__name__} is a {type(module).__name__}. {HOW_TO_DECLARE}"
+            )
         self.members[name] = module
         return module
 
@@ -112,6 +123,23 @@ class Module:
         if all(isinstance(member, Parameter) for member in self.members.values()):
             return f"{type(self).__name__}({', '.join(lines)})"
         return "\n".join([f"{type(self).__name__}(", textwrap.indent("\n".join(lines), "  "), ")"])
+
+
+class Fault(FlowsError):
+    """A layer is not what it claims. It does not know its own path, so `naming_faults` adds that."""
+
+    def __init__(self, layer: object, problem: str) -> None:
+        super().__init__(f"{type(layer).__name__}: {problem}")
+        self.layer, self.problem = layer, problem
+
+
+@contextlib.contextmanager
+def naming_faults(root: Module) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        path = next((path for path, member in root.walk() if member is fault.layer), "base")
+        raise FlowsError(f"{path} ({type(fault.layer).__name__}): {fault.problem}") from None
 
 
 def _likeness(entry: tuple[str, Parameter | Module]) -> str:

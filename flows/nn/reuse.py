@@ -40,7 +40,7 @@ def reusable(method: F) -> F:
 def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) -> Any:
     now, keys = scope.current(), salted_keys(module)
     # The gradient is traced later, outside this scope.
-    modes = {"network_dtype": now.network_dtype, "plain": now.plain}
+    modes = {name: getattr(now, name) for name in ("network_dtype", "plain", "guidance")}
     tensors = [slot for slot in tf.nest.flatten(inputs) if not isinstance(slot, _CONSTANTS)]
     frame = tf.nest.map_structure(lambda slot: slot if isinstance(slot, _CONSTANTS) else ..., inputs)
 

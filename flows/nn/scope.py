@@ -21,6 +21,8 @@ class Scope:
     """The type in which networks multiply. None: that of the weights."""
     plain: bool = False
     """Whether to use the textbook forms in place of the hand-tuned ones, which compute the same."""
+    guidance: tuple[float, float] | None = None
+    """In guided sampling: its weight, and the attention temperature of the pass with no label."""
     initializing: bool = False
     """Whether this is the data-dependent init pass."""
     programs: dict[Any, Any] | None = None

@@ -62,6 +62,10 @@ class Checkpoint:
 
 def save_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> Path:
     """Write `checkpoint` into the run folder `folder`, whole or not at all."""
+    return write_checkpoint(Run(folder).checkpoint(checkpoint.step), checkpoint)
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> Path:
     description = json.dumps(
         {
             "format_version": FORMAT_VERSION,
@@ -80,7 +84,6 @@ def save_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> Path:
         for group, members in checkpoint.tensors.items()
         for name, array in members.items()
     }
-    path = Run(folder).checkpoint(checkpoint.step)
     with atomic(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode

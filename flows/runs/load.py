@@ -1,21 +1,27 @@
-"""From a checkpoint to a model that can score and sample."""
+"""From a checkpoint to a model that can score and sample, and back."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import logging
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
-from flows.errors import FlowsError, unknown
+from flows.distributed import Group
+from flows.errors import FlowsError
 from flows.files import PathLike
+from flows.gate import Output, guard
+from flows.models.code import Code, Named
 from flows.models.model import Model
-from flows.models.registry import find_preset, presets
-from flows.runs.checkpoints import Checkpoint, read_checkpoint
+from flows.models.probe import disagreement, probe
+from flows.models.sums import in_bits
+from flows.runs.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from flows.runs.layout import Run
+from flows.settings import convert
 
-if TYPE_CHECKING:
-    from flows.distributed import Group
+log = logging.getLogger("flows")
 
-Constructor = Callable | str | None
+Constructor = Code | Named
 
 
 def load(
@@ -23,21 +29,22 @@ def load(
     weights: str = "ema",
     flow_constructor: Constructor = None,
     precision: str = "float32",
+    **code: Any,
 ) -> Model:
     """The model in `checkpoint`: a checkpoint file, a run folder (its newest) or an imported one.
 
-    `weights` is "ema" or "raw". Presets load unaided. A model of your own needs its `flow_constructor`
-    again, as a function or as "module:function": a name found in a file is never imported.
+    `weights` is "ema" or "raw". Presets load unaided. Code of your own has to be named again, as the object
+    or as "module:name", since a name found in a file is never imported: `flow_constructor`, `coupling` and
+    `conditioner`. With `edited=True` it loads although that code no longer computes what it did, and with
+    `check=False` it is scored unchecked.
     """
-    stored = _read(checkpoint, weights)
-    model = build_model(stored, flow_constructor, precision)
-    model.set_weights(pack_group(model, stored, weights))
-    return model
+    named = dataclasses.replace(Code.of(flow_constructor), **code)
+    return load_shared(Group(), checkpoint, weights, named, precision)[0]
 
 
 def load_shared(
-    group: "Group",
-    checkpoint: PathLike,
+    group: Group,
+    checkpoint: PathLike | Model,
     weights: str = "ema",
     flow_constructor: Constructor = None,
     precision: str = "float32",
@@ -45,20 +52,32 @@ def load_shared(
 ) -> tuple[Model, Checkpoint]:
     """As `load`, on every rank, with only rank 0 reading. Also returns the checkpoint without its tensors.
 
-    `into` is a model of the same spec to take the weights, which saves compiling a new one.
+    `into` is a model to take the weights if its spec is the same, which saves compiling a new one. A model in
+    place of `checkpoint` is copied.
     """
-    on_chief: list[Checkpoint] = []
-    flat: list[np.ndarray] = []
+    code, on_chief = Code.of(flow_constructor), list[Checkpoint]()
+    if isinstance(checkpoint, Model):
+        code = dataclasses.replace(checkpoint.code, check=code.check and checkpoint.code.check)
+        model = Model(checkpoint.spec, code, precision, checkpoint.plain)
+        model.set_weights(checkpoint.weights)
+        model.checked, model.source = checkpoint.checked, _description(checkpoint)
+        return model, model.source
 
     def read() -> Checkpoint:
-        on_chief.append(_read(checkpoint, weights))
+        on_chief.append(read_checkpoint(checkpoint, [convert("--weights", weights, Literal["ema", "raw"])]))
         return dataclasses.replace(on_chief[0], tensors={})
 
-    described = group.on_chief(read)
-    model = into or build_model(described, flow_constructor, precision)
+    stored = group.on_chief(read)
+    try:
+        model = into if into and into.spec == stored.spec else Model(stored.spec, code, precision)
+    except FlowsError as error:
+        raise FlowsError(f"{stored.path}: {error}") from error
+    flat: list[np.ndarray] = []
     group.on_chief(lambda: flat.append(pack_group(model, on_chief.pop(), weights)))
     model.set_weights(group.broadcast_array(flat.pop() if flat else None))
-    return model, described
+    group.on_chief(lambda: require_unedited(model, stored, weights, model.weights))
+    model.source = stored
+    return model, stored
 
 
 def pack_group(model: Model, checkpoint: Checkpoint, group: str) -> np.ndarray:
@@ -69,24 +88,41 @@ def pack_group(model: Model, checkpoint: Checkpoint, group: str) -> np.ndarray:
         raise FlowsError(f"{checkpoint.path} does not fit the model: {error}") from error
 
 
-def _read(checkpoint: PathLike, weights: str) -> Checkpoint:
-    if weights not in ("ema", "raw"):
-        raise unknown("kind of weights", weights, ["ema", "raw"])
-    return read_checkpoint(checkpoint, [weights])
-
-
-def build_model(stored: Checkpoint, flow_constructor: Constructor, precision: str) -> Model:
-    """The model that `stored` describes, without weights."""
-    name = stored.spec.name
-    if isinstance(flow_constructor, str):
-        if flow_constructor in presets() and flow_constructor != name:
-            raise FlowsError(
-                f"{stored.path} holds the model {name!r}, not {flow_constructor!r}: drop --model"
-            )
-        flow_constructor = find_preset(flow_constructor)
-    if flow_constructor is None and name not in presets():
+def require_unedited(model: Model, checkpoint: Checkpoint, group: str, weights: Any) -> None:
+    """Refuse code that no longer computes, with the `weights` of `group`, what it did at the save."""
+    stored = checkpoint.state.get("probe", {}).get(group)
+    if not stored or not (answers := disagreement(model, weights, stored)):
+        return
+    before, now = (f"{-in_bits(answer, model.dims):.5f}" for answer in answers)
+    code = ", ".join(model.code.names().values()) or model.spec.name
+    problem = (
+        f"the code of {code} no longer computes what it did when {checkpoint.path} was saved: a fixed image "
+        f"cost {before} bits a value then, and {now} now"
+    )
+    if not model.code.edited:
         raise FlowsError(
-            f"{stored.path} holds the model {name!r}, which is not a preset: "
-            "name its constructor with --model module:function (flow_constructor= in Python)"
+            f"{problem}. Undo the edit, or if you meant it pass --edited (edited=True in Python)"
         )
-    return Model(stored.spec, flow_constructor, precision)
+    log.warning("%s", problem)
+
+
+def save(model: Model, path: PathLike, overwrite: bool = False) -> Path:
+    """Write the model's weights, as both raw and averaged ones, to the file `path` or into a folder."""
+    source, path = _description(model), Path(path)
+    if path.is_dir():
+        path /= Run(path).checkpoint(source.step).name
+    guard([Output("path", path, _is_saved_model)], overwrite=overwrite)
+    arrays, answer = model.layout.unpack(np.asarray(model.weights, np.float32)), probe(model, model.weights)
+    state = source.state | {"probe": {"raw": answer, "ema": answer}, "saved_model": True}
+    write_checkpoint(path, dataclasses.replace(source, tensors={"raw": arrays, "ema": arrays}, state=state))
+    return path
+
+
+def _description(model: Model) -> Checkpoint:
+    """What is known of a model in memory: where it came from still says which images it has seen."""
+    source = model.source or Checkpoint(model.spec, 0, {})
+    return dataclasses.replace(source, path=None, parameters=model.layout.size)
+
+
+def _is_saved_model(path: Path) -> bool:
+    return "saved_model" in read_checkpoint(path, groups=()).state
