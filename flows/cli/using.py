@@ -3,13 +3,14 @@
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from annotated_types import Interval
 
 from flows.cli.model_flags import DataFlags, ModelFlags
 from flows.distributed import ClusterOptions, job
 from flows.errors import FlowsError
-from flows.evaluation.options import MAX_SEED, require_not_negative, whole_number
-
-MAX_COUNT = 10**8
+from flows.settings import Amount, Positive, Seed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,27 +19,22 @@ class Sample(ModelFlags):
 
     out: Path
     """A .png grid, a .npy array of uint8 [N, H, W, C], or a new folder for one PNG per image."""
-    count: int = 64
+    count: Annotated[int, Interval(ge=1, le=10**8)] = 64
     """How many images."""
-    temperature: float = 1.0
+    temperature: Amount = 1.0
     """Multiplies the latents; below 1 gives smoother images."""
-    seed: int = 0
+    seed: Seed = 0
     """Keys the noise, together with each sample's number."""
-    columns: int | None = None
+    columns: Positive | None = None
     """Images per row of a grid; by default it is square."""
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
 
     def execute(self) -> int:
-        whole_number("--count", self.count, 1, MAX_COUNT)
-        whole_number("--seed", self.seed, 0, MAX_SEED)
-        require_not_negative("--temperature", self.temperature)
-        if self.columns is not None:
-            whole_number("--columns", self.columns, 1)
         with job(self.cluster) as group:
             from flows.runs.load import load_shared
             from flows.using.sampling import write_samples
 
-            model, _ = load_shared(group, self.checkpoint, self.weights, self.model)
+            model, _ = load_shared(group, self.checkpoint, self.weights, self.code)
             write_samples(model, group, self.out, self.count, self.temperature, self.seed, self.columns)
             if group.is_chief:
                 print(f"wrote {self.count} samples to {self.out}")
@@ -51,18 +47,17 @@ class Encode(DataFlags, ModelFlags):
 
     out: Path
     """The .npy file for the latents, one row per image."""
-    limit: int | None = None
+    limit: Positive | None = None
     """Encode only the first rows of the data."""
-    seed: int = 0
+    seed: Seed = 0
     """Keys the augmented dimensions, which only VFlow models have."""
 
     def execute(self) -> int:
-        whole_number("--seed", self.seed, 0, MAX_SEED)
         from flows.runs.load import load
         from flows.using.inputs import first_rows, open_for
         from flows.using.latents import encode_file
 
-        model = load(self.checkpoint, self.weights, self.model)
+        model = load(self.checkpoint, self.weights, self.code)
         images = first_rows(open_for(model.spec, self.data, self.split, self.arrays), self.limit)
         if inexact := encode_file(model, images, self.out, self.seed):
             message = "%d images, the first in row %d, will not decode to their exact pixels"
@@ -79,23 +74,18 @@ class Decode(ModelFlags):
     """A .npy file with one row of latents per image, as `flows encode` writes it."""
     out: Path
     """A .png grid, a .npy array of uint8 [N, H, W, C], or a new folder for one PNG per image."""
-    columns: int | None = None
+    columns: Positive | None = None
     """Images per row of a grid; by default it is square."""
 
     def execute(self) -> int:
-        if self.columns is not None:
-            whole_number("--columns", self.columns, 1)
         from flows.runs.load import load
         from flows.using.latents import decode_file, open_latents
 
         latents = open_latents(self.latents)
-        model = load(self.checkpoint, self.weights, self.model)
+        model = load(self.checkpoint, self.weights, self.code)
         decode_file(model, latents, self.latents, self.out, self.columns)
         print(f"wrote {len(latents)} images to {self.out}")
         return 0
-
-
-MAX_STEPS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,21 +96,19 @@ class Interpolate(DataFlags, ModelFlags):
     """A .png grid with one walk per row, a .npy array, or a new folder for one PNG per image."""
     pairs: tuple[int, ...] = (0, 1)
     """Rows of the data, two for each walk: FROM TO [FROM TO ...]."""
-    steps: int = 8
+    steps: Annotated[int, Interval(ge=2, le=10_000)] = 8
     """Images per walk, both ends included."""
-    seed: int = 0
+    seed: Seed = 0
     """Keys the augmented dimensions, which only VFlow models have."""
 
     def execute(self) -> int:
-        whole_number("--steps", self.steps, 2, MAX_STEPS)
-        whole_number("--seed", self.seed, 0, MAX_SEED)
         if not self.pairs or len(self.pairs) % 2:
             raise FlowsError("--pairs takes two rows for each walk, such as --pairs 0 1 7 12")
         from flows.runs.load import load
         from flows.using.inputs import open_for
         from flows.using.latents import write_walks
 
-        model = load(self.checkpoint, self.weights, self.model)
+        model = load(self.checkpoint, self.weights, self.code)
         images = open_for(model.spec, self.data, self.split, self.arrays)
         pairs = list(zip(self.pairs[::2], self.pairs[1::2], strict=True))
         write_walks(model, images, pairs, self.out, self.steps, self.seed)
@@ -139,6 +127,6 @@ class Export(ModelFlags):
         from flows.runs.load import load
         from flows.using.export import export
 
-        functions = export(load(self.checkpoint, self.weights, self.model), self.out)
+        functions = export(load(self.checkpoint, self.weights, self.code), self.out)
         print(f"wrote {self.out}, with the functions {', '.join(functions)}")
         return 0

@@ -8,9 +8,10 @@ from typing import Any
 from flows.backend import tf
 from flows.errors import FlowsError
 from flows.files import write_json
+from flows.gate import guard_folder
 from flows.models.densities import StandardLogistic, StandardNormal
 from flows.models.model import Model
-from flows.using.outputs import atomic_folder, check_new_folder
+from flows.using.outputs import atomic_folder
 from flows.version import __version__
 
 MAX_MICRO_BATCH = 16  # a call on fewer rows is padded to this
@@ -18,7 +19,7 @@ MAX_MICRO_BATCH = 16  # a call on fewer rows is padded to this
 
 def export(model: Model, path: Path) -> list[str]:
     """Write `model` to the new folder `path`, and return the names of its functions."""
-    check_new_folder("--out", path)
+    guard_folder("--out", path)
     module = tf.Module()
     module.weights = tf.Variable(model.weights, trainable=False)
     functions = _functions(model, module.weights)

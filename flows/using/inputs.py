@@ -1,11 +1,11 @@
 """Opening the images that a trained model is to be run on."""
 
-import hashlib
 from collections.abc import Iterator
 
 import numpy as np
 
-from flows.data.options import Split, require_choice
+from flows.data import provenance
+from flows.data.options import Split
 from flows.data.store import ArrayOptions, ImageSet, open_images
 from flows.errors import FlowsError
 from flows.files import PathLike
@@ -19,7 +19,7 @@ CHUNK = 256  # images in memory at a time
 
 def open_for(spec: ModelSpec, data: Data, split: Split, arrays: ArrayOptions) -> ImageSet:
     """`data` as a set of images, if the model of `spec` can score them."""
-    require_choice("--split", split, ("train", "valid"))
+    convert("--split", split, Split)
     if arrays.implied_bits not in (None, spec.bits):
         raise FlowsError(
             f"--dataset or --pixel-range asks for {arrays.implied_bits} bits, but the model has {spec.bits}: "
@@ -41,11 +41,4 @@ def chunks(count: int, size: int = CHUNK) -> Iterator[range]:
     return (range(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def checksum(image: np.ndarray) -> int:
-    """64 bits that stand for the pixels of one image."""
-    return int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest())
-
-
-def checksums_of(images: ImageSet) -> np.ndarray:
-    every = (image for rows in chunks(len(images)) for image in images.read(rows))
-    return np.fromiter(map(checksum, every), np.uint64, len(images))
+checksum, checksums_of = provenance.checksum, ImageSet.checksums

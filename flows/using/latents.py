@@ -7,7 +7,7 @@ import numpy as np
 
 from flows.data.arrays import map_array, read_header
 from flows.data.store import ImageSet
-from flows.errors import FlowsError
+from flows.errors import FlowsError, file_errors
 from flows.meter import Meter
 from flows.models.model import Model
 from flows.using.inputs import chunks
@@ -88,17 +88,14 @@ def arc(start: np.ndarray, end: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 def open_latents(path: Path) -> np.ndarray:
     """The floats [N, latents] in a .npy file, memory-mapped."""
-    try:
-        with path.open("rb") as file:
-            header = read_header(file, path)
-            if header.dtype.kind != "f" or len(header.shape) != 2 or 0 in header.shape:
-                raise FlowsError(
-                    f"{path} holds {header.dtype} {list(header.shape)}, but latents are "
-                    "floats with one row per image, as `flows encode` writes them"
-                )
-            return map_array(file, header, path)
-    except OSError as error:
-        raise FlowsError(f"cannot read {path}: {error.strerror}; `flows encode` writes latents") from error
+    with file_errors("read", path, "`flows encode` writes latents"), path.open("rb") as file:
+        header = read_header(file, path)
+        if header.dtype.kind != "f" or len(header.shape) != 2 or 0 in header.shape:
+            raise FlowsError(
+                f"{path} holds {header.dtype} {list(header.shape)}, but latents are "
+                "floats with one row per image, as `flows encode` writes them"
+            )
+        return map_array(file, header, path)
 
 
 def _metered(count: int) -> Iterator[range]:

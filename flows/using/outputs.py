@@ -4,7 +4,6 @@ import csv
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from flows.errors import FlowsError
 from flows.files import PathLike, atomic
+from flows.gate import Output, guard, guard_folder
 from flows.using.grids import encode_png, write_grid
 
 MAX_GRID_PIXELS = 2**26
@@ -21,30 +21,13 @@ MAX_GRID_PIXELS = 2**26
 
 def check_files(outputs: Mapping[str, PathLike | None], inputs: Iterable[PathLike | None] = ()) -> None:
     """Refuse `outputs` (by flag) that cannot be written, or would replace an input or each other."""
-    taken = {os.path.realpath(path): "an input of this command" for path in inputs if path}
-    for flag, name in outputs.items():
-        if name is None:
-            continue
-        path = Path(name)
-        if owner := taken.get(os.path.realpath(path)):
-            raise FlowsError(f"{flag} {path} is also {owner}: choose another name")
-        taken[os.path.realpath(path)] = flag
-        _check_writable(flag, path)
-        if os.path.exists(path) and (not path.is_file() or path.absolute().parent == Path("/dev")):
-            raise FlowsError(f"{flag} {path} is a folder or a device: name a file")
-
-
-def check_new_folder(flag: str, path: Path) -> None:
-    _check_writable(flag, path)
-    if os.path.exists(path) and (not path.is_dir() or any(path.iterdir())):
-        raise FlowsError(f"{flag} {path} exists and is not an empty folder: remove it or choose another name")
+    guard([Output(flag, path, lambda _: True) for flag, path in outputs.items()], inputs)
 
 
 def check_array(path: Path, shape: tuple[int, ...], itemsize: int, inputs: Iterable[PathLike | None]) -> None:
     if path.suffix.lower() != ".npy":
         raise FlowsError(f"--out {path} must end in .npy")
-    check_files({"--out": path}, inputs)
-    _check_space(path, math.prod(shape) * itemsize)
+    guard([Output("--out", path, lambda _: True, math.prod(shape) * itemsize)], inputs)
 
 
 def check_images(path: Path, shape: tuple[int, ...], inputs: Iterable[PathLike | None] = ()) -> None:
@@ -55,8 +38,7 @@ def check_images(path: Path, shape: tuple[int, ...], inputs: Iterable[PathLike |
         return
     encode_png(np.zeros(shape[1:], np.uint8))
     if kind == "folder":
-        check_new_folder("--out", path)
-        _check_space(path, math.prod(shape))
+        guard_folder("--out", path, math.prod(shape))
         return
     check_files({"--out": path}, inputs)
     if shape[0] > (most := MAX_GRID_PIXELS // (shape[1] * shape[2])):
@@ -113,20 +95,3 @@ def _kind(path: Path) -> str:
     if suffix[1:].isalpha() and suffix not in (".npy", ".png"):  # a folder may be called samples-0.8
         raise FlowsError(f"--out {path}: give a .png grid, a .npy array, or a folder for one PNG per image")
     return {".npy": "array", ".png": "grid"}.get(suffix, "folder")
-
-
-def _existing_parent(path: Path) -> Path:
-    return next(parent for parent in (*path.absolute().parents, Path("/")) if os.path.exists(parent))
-
-
-def _check_writable(flag: str, path: Path) -> None:
-    try:
-        tempfile.TemporaryFile(dir=_existing_parent(path)).close()
-    except OSError as error:
-        raise FlowsError(f"cannot write {flag} {path}: {error.strerror}; choose another folder") from error
-
-
-def _check_space(path: Path, size: int) -> None:
-    free = shutil.disk_usage(_existing_parent(path)).free
-    if size > free:
-        raise FlowsError(f"{path} needs {size / 1e9:,.1f} GB and its disk has {free / 1e9:,.1f} GB free")

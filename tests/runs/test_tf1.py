@@ -10,8 +10,7 @@ from flows.models.graphs import ModelGraphs
 from flows.models.registry import presets, resolve_spec
 from flows.models.spec import ModelSettings
 from flows.runs.checkpoints import read_checkpoint
-from flows.runs.importers.tf1 import SUFFIXES
-from flows.runs.importers.tf1_names import variable_names
+from flows.runs.importers.tf1 import SUFFIXES, variable_names
 
 PUBLISHED = [name for name, preset in presets().items() if preset.shape]
 

@@ -1,5 +1,6 @@
 """Importing the TensorFlow 1 checkpoints of the Flow++ and VFlow programs."""
 
+import collections
 import math
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flows.backend import tf
+from flows.bijections.coupling import Coupling
 from flows.data.provenance import declared_identity
 from flows.errors import FlowsError, unknown
 from flows.files import PathLike
@@ -15,7 +17,6 @@ from flows.models.graphs import ModelGraphs
 from flows.models.registry import presets, resolve_spec
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.runs.checkpoints import Checkpoint, save_checkpoint
-from flows.runs.importers.tf1_names import variable_names
 from flows.runs.layout import Run
 
 SUFFIXES = {"raw": "", "ema": "/ExponentialMovingAverage", "optimizer/m": "/Adam", "optimizer/v": "/Adam_1"}
@@ -166,3 +167,53 @@ def _preset(shapes: Shapes, given: str | None) -> str:
     if given is not None and given not in fitting:
         raise FlowsError(f"its variables are those of {' or '.join(fitting)}, not of --model {given}")
     return given or fitting[0]
+
+
+_BLOCK_PARTS = {"conv": "c{i}", "ln1": "dqln{i}", "attn": "dqattn{i}", "ln2": "ln{i}"}
+
+
+def variable_names(model: ModelGraphs) -> tuple[dict[str, str], list[str]]:
+    """Their name for each of our paths, and the position tables that they hold but never use."""
+    cifar = model.spec.name.endswith("cifar10")
+    ends = {} if cifar else {"proj_in": "c1", "proj_out": "c2"}
+    counts: collections.Counter[str] = collections.Counter()
+    names: dict[str, str] = {}
+    unused: list[str] = []
+
+    def numbered(kind: str) -> str:  # per kind, in the order in which data meets them
+        counts[kind] += 1
+        return kind if counts[kind] == 1 else f"{kind}_{counts[kind] - 1}"
+
+    for path, member in model.parts.walk():
+        if path.endswith("/norm"):
+            scope = numbered("Norm")
+            names |= {f"{path}/{half}/{v}": f"{scope}/norm{half}/{v}" for half in "01" for v in "gb"}
+        elif path.endswith("/pointwise"):
+            scope = numbered("Pointwise")
+            names |= {f"{path}/{half}/W": f"{scope}/W{half}" for half in "01"}
+        elif isinstance(member, Coupling):
+            attends = member.network.positions is not None
+            scope = numbered("MixLogisticAttnCoupling" if attends else "MixLogisticCoupling")
+            unused += [] if attends else [f"{scope}/pos_emb"]
+            for inner in member.network.parameters():
+                head, slash, rest = inner.partition("/")
+                head = (ends | {"positions": "pos_emb"}).get(head, head)
+                names[f"{path}/net/{inner}"] = f"{scope}/{head}{slash}{rest}"
+    for path in model.layout.shapes:
+        if match := re.fullmatch(r"(dequant|posterior)/context/(.*)", path):
+            names[path] = _context_name(model.spec.name, *match.groups())
+    return names, unused
+
+
+def _context_name(preset: str, lift: str, path: str) -> str:
+    scope, first, prefix = "context_proc", "proj", ""
+    if lift == "posterior":
+        scope, first, prefix = {
+            "vflow-cifar10": ("context_proc_1", "proj_q", "q_"),
+            "vflow-imagenet32": ("q_context_proc", "proj", ""),
+            "vflow-imagenet64": ("q_context_proc", "q_proj", "q_"),
+        }[preset]
+    if match := re.fullmatch(r"block(\d+)/(\w+)/(.*)", path):
+        number, part, rest = match.groups()
+        return f"{scope}/{prefix}{_BLOCK_PARTS[part].format(i=number)}/{rest}"
+    return f"{scope}/{path.replace('proj_in', first).replace('positions', 'pos_emb_dq')}"
