@@ -9,27 +9,33 @@ from flows.errors import FlowsError
 from flows.files import PathLike, atomic
 
 GAP = 2  # white pixels between images
-_TO_OPENCV = {1: [0], 3: [2, 1, 0], 4: [2, 1, 0, 3]}  # OpenCV keeps blue first
+PNG_CHANNELS = {1: [0], 3: [2, 1, 0], 4: [2, 1, 0, 3]}  # in OpenCV's order, which has blue first
 
 
-def make_grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
+def visible(image: np.ndarray) -> np.ndarray:
+    """A grey, RGB or RGBA `image` [H, W, C] as it is. Any other becomes a grey tile for each channel."""
+    channels = image.shape[-1]
+    if channels in PNG_CHANNELS:
+        return image
+    return make_grid(np.moveaxis(image, -1, 0)[..., None], channels if channels <= 8 else None, gap=0)
+
+
+def make_grid(images: np.ndarray, columns: int | None = None, gap: int = GAP) -> np.ndarray:
     """Tile uint8 `images` [N, H, W, C] row by row, by default in a square."""
-    count, height, width, channels = images.shape
+    count, (height, width, channels) = len(images), visible(images[0]).shape
     columns = min(columns or math.ceil(math.sqrt(count)), count)
     rows = math.ceil(count / columns)
-    grid = np.full((rows * (height + GAP) - GAP, columns * (width + GAP) - GAP, channels), 255, np.uint8)
+    grid = np.full((rows * (height + gap) - gap, columns * (width + gap) - gap, channels), 255, np.uint8)
     for number, image in enumerate(images):
-        top, left = number // columns * (height + GAP), number % columns * (width + GAP)
-        grid[top : top + height, left : left + width] = image
+        top, left = number // columns * (height + gap), number % columns * (width + gap)
+        grid[top : top + height, left : left + width] = visible(image)
     return grid
 
 
 def encode_png(image: np.ndarray) -> bytes:
-    """A lossless PNG of a uint8 grey, RGB or RGBA `image` [H, W, C]."""
-    channels = image.shape[-1]
-    if channels not in _TO_OPENCV:
-        raise FlowsError(f"a PNG cannot hold {channels} channels: write a .npy file instead")
-    encoded, buffer = cv2.imencode(".png", np.ascontiguousarray(image[..., _TO_OPENCV[channels]]))
+    """A lossless PNG of a uint8 `image` [H, W, C], made `visible`."""
+    image = visible(image)
+    encoded, buffer = cv2.imencode(".png", np.ascontiguousarray(image[..., PNG_CHANNELS[image.shape[-1]]]))
     if not encoded:
         raise FlowsError(f"an image of shape {image.shape} is too large for a PNG: write a .npy file instead")
     return buffer.tobytes()

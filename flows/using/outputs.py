@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from flows.errors import FlowsError
 from flows.files import PathLike, atomic
 from flows.gate import Output, guard, guard_folder
-from flows.using.grids import encode_png, write_grid
+from flows.using.grids import PNG_CHANNELS, encode_png, visible, write_grid
 
 MAX_GRID_PIXELS = 2**26
 
@@ -36,12 +36,15 @@ def check_images(path: Path, shape: tuple[int, ...], inputs: Iterable[PathLike |
     if kind == "array":
         check_array(path, shape, 1, inputs)
         return
-    encode_png(np.zeros(shape[1:], np.uint8))
     if kind == "folder":
+        if shape[-1] not in PNG_CHANNELS:
+            raise FlowsError(
+                f"a PNG cannot hold {shape[-1]} channels: give --out a .npy file, or a .png grid to look at"
+            )
         guard_folder("--out", path, math.prod(shape))
         return
     check_files({"--out": path}, inputs)
-    if shape[0] > (most := MAX_GRID_PIXELS // (shape[1] * shape[2])):
+    if shape[0] > (most := MAX_GRID_PIXELS // visible(np.zeros(shape[1:], np.uint8))[..., 0].size):
         raise FlowsError(f"a grid holds at most {most:,} of these images: give --out a .npy file or a folder")
 
 

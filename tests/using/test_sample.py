@@ -8,7 +8,7 @@ from flows.distributed import Group
 from flows.errors import FlowsError
 from flows.runs.load import load
 from flows.using.grids import write_grid
-from flows.using.outputs import write_images
+from flows.using.outputs import check_images, write_images
 from flows.using.sampling import write_samples
 from tests.evaluation.toys import BELL, ROOT, SHAPE, flows, noise_images, save_bell
 from tests.helpers import run
@@ -21,6 +21,20 @@ def test_a_grid_keeps_every_pixel_and_red_is_red(tmp_path, channels):
     grid = np.atleast_3d(Image.open(tmp_path / "grid.png"))
     assert grid.shape == (10, 22, channels)
     assert (grid[:4, :6] == images[0]).all() and (grid[6:, 8:14] == images[4]).all()
+
+
+@pytest.mark.parametrize("channels, across", [(2, 2), (5, 5), (12, 4)])
+def test_other_channels_are_shown_as_grey_tiles_and_refused_as_pngs(tmp_path, channels, across):
+    images = noise_images(2, shape=(4, 6, channels))
+    write_grid(tmp_path / "grid.png", images)
+    second = np.array(Image.open(tmp_path / "grid.png"))[:, 6 * across + 2 :]
+    assert np.array_equal(rearrange_tiles(second), images[1])
+    with pytest.raises(FlowsError, match=f"cannot hold {channels} channels"):
+        check_images(tmp_path / "folder", images.shape)
+
+
+def rearrange_tiles(tiles):
+    return tiles.reshape(-1, 4, tiles.shape[1] // 6, 6).transpose(1, 3, 0, 2).reshape(4, 6, -1)
 
 
 def test_every_format_holds_the_models_samples_at_full_range(tmp_path):
