@@ -16,6 +16,7 @@ _HOMES = {
     "ingest.prepare": ["prepare"],
     "errors": ["FlowsError"],
     "evaluation.run": ["evaluate"],
+    "evaluation.compare": ["compare"],
     "training.run": ["train"],
     "models.model": ["Model"],
     "models.bound": ["build_forward"],

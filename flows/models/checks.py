@@ -212,6 +212,9 @@ def _on_perturbed(call: Call, check: Callable[[Call], bool]) -> None:
             with bind(call.layer, tf.constant(_perturbed(call.layer, size), dtype)), scope.using(plain=True):
                 if check(Call(call.layer, call.method, inputs, named)):
                     return
+        log.warning(
+            "%s overflows on the images of the check, so it is partly unchecked", type(call.layer).__name__
+        )
 
     try:
         attempt(tf.float64)
@@ -231,12 +234,12 @@ def _perturbed(layer: Module, size: float) -> np.ndarray:
 def _check_alone(call: Call) -> bool:
     """The claims that cost a few passes, at any size."""
     layer = call.layer
+    if isinstance(layer, Elementwise):
+        return claims.elementwise(layer, call.inputs[0])
     if not claims.images_apart(
         layer, functools.partial(getattr(layer, call.method), **call.named), call.inputs
     ):
         return False
-    if isinstance(layer, Elementwise) and call.method == "forward":
-        return claims.elementwise(layer, call.inputs[0])
     if call.is_bijection:
         return claims.invertible(layer, *call.arguments)
     return True
@@ -250,7 +253,7 @@ def _check_logdet(call: Call) -> bool:
 def _check_exact(twin: ModelGraphs) -> None:
     _forward(twin, init=True)
     first, second = (_forward(twin, seed=seed).numpy() for seed in (0, 1))
-    if not np.allclose(first, second, rtol=1e-4, atol=1e-4 * twin.dims):
+    if not np.allclose(first, second, rtol=2e-6, atol=1e-4 * twin.dims**0.5):
         raise FlowsError(
             f"the model says exact=True, but two draws for one image give log w = {first[0]:.5g} and "
             f"{second[0]:.5g}"

@@ -4,6 +4,7 @@ from scipy.special import expit, logit, softmax
 
 from flows import LogisticMixture, Norm
 from flows.backend import tf
+from flows.nn import scope
 from flows.nn.layout import bind
 
 K, M = 4, 4000
@@ -37,13 +38,15 @@ def test_values_and_gradients_are_finite_in_the_tails(margin, compiled):
     assert all(np.isfinite(value).all() for value in everything(x, parameters(np.float32, 5.0)))
 
 
+@pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("spread", [0.3, 2.0])
-def test_inverts_in_float32_out_to_a_logit_of_50(spread):
+def test_inverts_in_float32_out_to_a_logit_of_50(spread, plain):
     h = parameters(np.float32, spread)
     h[:2] = 0
     y = np.linspace(-50, 50, M, dtype=np.float32)
     mixture = LogisticMixture(K)
-    x = mixture.undo(tf.constant(y), tf.constant(h))[0].numpy().astype(np.float64)
+    with scope.using(plain=plain):
+        x = mixture.undo(tf.constant(y), tf.constant(h))[0].numpy().astype(np.float64)
     reached, log_slope = mixture.apply(tf.constant(x), tf.constant(h, tf.float64))
     rounding = 4e-7 * np.exp(log_slope) * np.maximum(np.abs(x), 1)  # of x itself
     assert (np.abs(reached - y) < 1e-4 + rounding).all()

@@ -68,3 +68,12 @@ def test_a_gradient_repeats_bit_for_bit():
     assert (
         len({gradients(model.weights, images, 0, 0, range(6))[0].numpy().tobytes() for _ in range(40)}) == 1
     )
+
+
+def test_the_textbook_forms_give_the_same_gradient_and_samples(model):
+    plain = Model(SPEC, plain=True)
+    plain.set_weights(model.weights)
+    assert 0 < distance(plain_gradient(plain)[0], plain_gradient(model)[0]) < 1e-4
+    latents = model.base_noise(range(4), 0).astype(float)
+    ours, theirs = (m.generate(tf.cast(m.weights, tf.float64), latents) for m in (model, plain))
+    assert (ours == theirs).numpy().all()

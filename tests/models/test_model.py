@@ -3,6 +3,8 @@ import pytest
 
 import flows
 from flows import FlowsError, Model
+from flows.backend import tf
+from flows.models.batching import fitting
 from flows.models.graphs import ModelGraphs
 from flows.models.registry import find_preset, presets, resolve_spec
 from flows.models.spec import ModelSettings
@@ -117,3 +119,39 @@ def test_the_first_non_finite_layer_is_named():
 def test_mistakes_are_named(model, call, message):
     with pytest.raises(FlowsError, match=message):
         call(model)
+
+
+@pytest.mark.parametrize(("layer", "value"), [("norm/0/g", np.nan), ("pointwise/0/W", 0.3)])
+def test_broken_weights_give_no_samples(layer, value):
+    """The second is a singular matrix, whose pivots are rounding errors."""
+    model = make("flowpp-tiny", filters=4, dequantizer="uniform", coupling="affine", attention=False)
+    model.initialize(smooth_images(8, (4, 4, 3)))
+    weights = model.weights.numpy()
+    weights[model.layout.slices[f"flow/0/step1/{layer}"]] = value
+    model.set_weights(weights)
+    with pytest.raises(FlowsError, match=f"2 of 2 images are not finite.*flow/0/step1/{layer[:4]}"):
+        model.sample(2)
+
+
+def test_the_micro_batch_is_halved_until_it_fits():
+    def run(size):
+        if size > room:  # a real failure would take the allocator's 10 seconds of patience
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+        return 2 * size
+
+    room = 5
+    assert fitting(run, 36) == (10, 5)
+    room = 0
+    with pytest.raises(FlowsError, match="even with one image"):
+        fitting(run, 2)
+
+
+def test_a_callers_settings_are_left_alone(model):
+    model.sample(1)
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
+    assert not tf.config.optimizer.get_experimental_options()["disable_meta_optimizer"]
+
+
+def test_the_repr_shows_the_structure():
+    text = repr(make("glow", steps_per_level=5, scales=1))
+    assert "0 to 4: 5 × CompiledChain(" in text and "pointwise: PointwiseLU(LU: [12, 12])" in text

@@ -6,7 +6,7 @@ from scipy.special import softmax
 from flows import Chain, FlowsError, GatedStyle, Linear, Norm
 from flows.backend import tf
 from flows.nn import scope
-from flows.nn.attention import CACHED_SCORES, attend
+from flows.nn.attention import CACHED_SCORES, attend, plain_attention
 from flows.nn.dropout import Dropout
 from flows.nn.gated import Block
 from flows.nn.layers import LayerNorm, celu
@@ -61,27 +61,21 @@ def test_celu_and_its_gradient_match_elu_at_zero_too():
     )
 
 
-@pytest.mark.parametrize("initializing", [False, True])
+@pytest.mark.parametrize("mode", [{}, {"initializing": True}, {"plain": True}])
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention_matches_the_plain_formula(causal, initializing):
+def test_attention_matches_the_plain_formula(causal, mode):
     qkv = 20 * normal(2, 5, 3, 4, 2)
     q, k, v = qkv.transpose(2, 0, 3, 1, 4)
     scores = q @ k.swapaxes(-1, -2) / np.sqrt(2)
     if causal:
         scores = np.where(np.tri(5), scores, -np.inf)
     expected = (softmax(scores, -1) @ v).transpose(0, 2, 1, 3).reshape(2, 5, 8)
-    with scope.using(initializing=initializing):
+    with scope.using(**mode):
         np.testing.assert_allclose(attend(tf.constant(qkv.reshape(2, 5, 24)), 4, causal), expected, atol=1e-9)
 
 
 @pytest.mark.parametrize(("positions", "causal"), [(5, True), (int(CACHED_SCORES**0.5) + 1, False)])
 def test_the_gradient_of_attention_in_a_unit_is_the_plain_one(positions, causal):
-    def plain(qkv):
-        q, k, v = tf.unstack(tf.transpose(tf.reshape(qkv, [2, positions, 3, 2, 3]), [2, 0, 3, 1, 4]))
-        scores = tf.matmul(q, k, transpose_b=True) / 3**0.5
-        scores = tf.where(np.tri(positions, dtype=bool) | (not causal), scores, -np.inf)
-        return tf.reshape(tf.transpose(tf.nn.softmax(scores) @ v, [0, 2, 1, 3]), [2, positions, 6])
-
     def twice(attention, x):  # two kept results, which must come back in order
         return tf.sin(attention(x + tf.tile(attention(x), [1, 1, 3])))
 
@@ -97,7 +91,7 @@ def test_the_gradient_of_attention_in_a_unit_is_the_plain_one(positions, causal)
         with bind(holder, tf.zeros([0])), scope.using(programs=programs, recompute=True):
             ours = unit(x)
         assert programs
-        return tf.gradients(ours, x), tf.gradients(twice(plain, x), x)
+        return tf.gradients(ours, x), tf.gradients(twice(lambda qkv: plain_attention(qkv, 2, causal), x), x)
 
     np.testing.assert_allclose(*gradients(normal(2, positions, 18)), atol=1e-9)
 
