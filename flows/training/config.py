@@ -201,7 +201,7 @@ class Execution(Checked):
     """How a step is computed. These change speed and memory, and results only by rounding."""
 
     micro_batch: Annotated[Batch | None, Policy.PER_RANK] = None
-    """Images per forward and backward pass; their gradients are added up. Default: chosen by model size."""
+    """Images per forward and backward pass; their gradients are added up. Default: as many as fit."""
     recompute: bool = True
     """Recompute activations in the backward pass instead of holding them."""
     deterministic: bool = False
@@ -222,8 +222,8 @@ class TrainConfig:
     """Images for data-dependent initialisation."""
     seed: Seed = 0
     """Keys the initial weights, the order of the data and all noise."""
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The type that the networks compute in; float16 comes with dynamic loss scaling."""
+    precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
+    """What the networks multiply in. tf32 acts on GPUs only, and float16 brings dynamic loss scaling."""
     inputs: Inputs = field(default_factory=Inputs)
     limits: Annotated[Limits, Policy.REOPENS] = field(default_factory=Limits)
     # A resume compares the model that these give instead.

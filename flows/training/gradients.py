@@ -1,33 +1,40 @@
 """The gradient of a batch, summed over micro-batches that run side by side."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from flows import backend, seeds
 from flows.backend import tf
-from flows.models.batching import Graph, micro_batches
+from flows.models.batching import fitting, micro_batches
 from flows.models.bound import Terms, training_noise
-from flows.models.graphs import ModelGraphs
+from flows.models.graphs import NO_LABEL, ModelGraphs
 from flows.nn import scope
 from flows.nn.dropout import Dropout
 
+log = logging.getLogger("flows")
+
 
 class Gradients:
-    """Computes Σ ∂(-log w)/∂weights over a rank's images.
+    """Computes Σ ∂(-log w)/∂weights over a rank's images, without waiting for the device.
 
     The micro-batch size and recomputation change time and memory, and the result only by rounding. By
-    default a CPU takes micro-batches that stay in cache, and a GPU the whole batch.
+    default a CPU takes micro-batches that stay in cache, and a GPU the largest that fit.
     """
 
     def __init__(self, model: ModelGraphs, micro_batch: int | None = None, recompute: bool = True) -> None:
         self.model, self.micro_batch, self.recompute = model, micro_batch, recompute
+        self.fitted: int | None = None
+        """The micro-batch that was found to fit, once a larger one has not."""
         self._has_dropout = any(isinstance(m, Dropout) and m.rate for _, m in model.parts.walk())
-        self._graph = Graph(self._gradient_graph, model.one_program)
+        self._graph = model.graph(self._gradient_graph, training=True)
+        self._drawer = ThreadPoolExecutor(1, thread_name_prefix="flows-noise")
+        self._ahead: dict[object, Future] = {}
 
     def __call__(
         self,
@@ -37,60 +44,87 @@ class Gradients:
         step: int,
         positions: Any,
         loss_scale: float = 1.0,
+        labels: np.ndarray | None = None,
     ) -> tuple[tf.Tensor, Terms]:
         """The summed gradient times `loss_scale`, and the terms of log w for each image."""
         count, weights = len(levels), tf.convert_to_tensor(weights)
         if not count:
-            return tf.zeros_like(weights), Terms(*np.empty((3, 0)))
-        size, positions = self._size(count), np.asarray(positions)
-        batches = micro_batches(count, size)
-        shares = np.where(np.arange(len(batches) * size) < count, loss_scale, 0).reshape(-1, size)
-        shares = shares.astype(weights.dtype.as_numpy_dtype)
-        terms = np.empty((3, len(batches), size))
+            return tf.zeros_like(weights), Terms(*tf.zeros([3, 0], weights.dtype))
+        labels = np.full(count, NO_LABEL, np.int32) if labels is None else labels
+        inputs = [levels, labels, *self._noise(seed, step, tuple(positions))]
 
-        def accumulate(numbers: range) -> tf.Tensor:
-            summed = None
+        def accumulate(batches: list[np.ndarray], numbers: range) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
+            summed, terms = None, {}
             for number in numbers:
                 rows = batches[number]
-                keys, noise = training_noise(self.model.noise_shapes, seed, step, positions[rows])
-                gradient, values = self._graph(weights, levels[rows], shares[number], keys, *noise)
+                is_real = number * len(rows) + np.arange(len(rows)) < count  # the last one is filled up
+                shares = (loss_scale * is_real).astype(weights.dtype.as_numpy_dtype)
+                gradient, terms[number] = self._graph(weights, shares, *(array[rows] for array in inputs))
                 summed = gradient if summed is None else summed + gradient
-                terms[:, number] = values.numpy()
-            return summed
+            return summed, terms
 
-        # A fixed assignment of micro-batches to threads fixes the order of the sum, and so its rounding.
-        threads = min(backend.workers(), len(batches))
-        sums = backend.parallel_map(accumulate, [range(i, len(batches), threads) for i in range(threads)])
-        return tf.add_n(sums), Terms(*terms.reshape(3, -1)[:, :count])
+        def at(size: int) -> list[tuple[tf.Tensor, dict[int, tf.Tensor]]]:
+            # A fixed assignment of micro-batches to threads fixes the order of the sum, and so its rounding.
+            batches = micro_batches(count, size)
+            threads = min(backend.workers(), len(batches))
+            return backend.parallel_map(
+                lambda i: accumulate(batches, range(i, len(batches), threads)), range(threads)
+            )
+
+        results, size = fitting(at, self.size(count))
+        if size < self.size(count):
+            self.fitted = size
+            log.info("micro-batch: %d of this rank's %d images fit at a time", size, count)
+        terms = {number: values for _, of_thread in results for number, values in of_thread.items()}
+        joined = tf.slice(tf.concat([terms[number] for number in sorted(terms)], 1), [0, 0], [3, count])
+        return tf.add_n([summed for summed, _ in results]), Terms(*tf.unstack(joined))
+
+    def _gradient_graph(
+        self,
+        weights: tf.Tensor,
+        shares: tf.Tensor,
+        levels: tf.Tensor,
+        labels: tf.Tensor,
+        keys: tf.Tensor,
+        *noise: tf.Tensor,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        with scope.using(dropout_keys=keys if self._has_dropout else None, recompute=self.recompute):
+            forward = self.model.forward(weights, levels, noise, labels)
+        loss = -tf.reduce_sum(shares * forward.log_weight)
+        (gradient,) = tf.gradients(loss, weights, unconnected_gradients="zero")
+        return gradient, tf.stack(list(forward.terms))
+
+    def size(self, count: int) -> int:
+        """The micro-batch for a batch of `count` images."""
+        size = min(self.micro_batch or count, count)
+        if count and not (self.micro_batch or backend.on_gpu()):
+            per_thread = math.ceil(count / backend.workers())
+            size = math.ceil(per_thread / math.ceil(per_thread / self.model.micro_batch))
+        return min(size, self.fitted or size)
 
     @contextlib.contextmanager
     def compiling(self, count: int) -> Iterator[None]:
         """Trace and compile for batches of `count` images in the background, while the block runs."""
 
         def rehearse() -> None:
-            size, model = self._size(count), self.model
+            size, model = self.size(count), self.model
             keys, noise = training_noise(model.noise_shapes, 0, 0, range(size))
-            levels, shares = np.zeros((size, *model.shape), np.uint8), tf.zeros([size], model.dtype)
+            weights, shares = tf.zeros([model.layout.size], model.dtype), tf.zeros([size], model.dtype)
+            levels, labels = np.zeros((size, *model.shape), np.uint8), np.zeros(size, np.int32)
             with contextlib.suppress(Exception):  # a real fault will show again in the first step
-                self._graph(tf.zeros([model.layout.size], model.dtype), levels, shares, keys, *noise)
+                self._graph(weights, shares, levels, labels, keys, *noise)
 
         with ThreadPoolExecutor(1) as background:
             if count and not backend.on_gpu():  # a GPU may not have the memory for both
                 background.submit(rehearse)
             yield
 
-    def _size(self, count: int) -> int:
-        if self.micro_batch or backend.on_gpu():
-            return min(self.micro_batch or count, count)
-        per_thread = math.ceil(count / backend.workers())
-        return math.ceil(per_thread / math.ceil(per_thread / self.model.micro_batch))
-
-    def _gradient_graph(
-        self, weights: tf.Tensor, levels: tf.Tensor, shares: tf.Tensor, keys: tf.Tensor, *noise: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        dropout_keys = keys if self._has_dropout else None
-        with scope.using(dropout_keys=dropout_keys, recompute=self.recompute):
-            forward = self.model.forward(weights, levels, noise)
-        loss = -tf.reduce_sum(shares * forward.log_weight)
-        (gradient,) = tf.gradients(loss, weights, unconnected_gradients="zero")
-        return gradient, tf.stack(list(forward.terms))
+    def _noise(self, seed: seeds.Seed, step: int, positions: tuple[int, ...]) -> list[np.ndarray]:
+        """The dropout keys and the noise of `step`. A thread draws those of the next one meanwhile."""
+        wanted = [(seed, step, positions), (seed, step + 1, positions)]
+        self._ahead = {
+            key: self._ahead.get(key) or self._drawer.submit(training_noise, self.model.noise_shapes, *key)
+            for key in wanted
+        }
+        keys, noise = self._ahead[wanted[0]].result()
+        return [keys, *noise]

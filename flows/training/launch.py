@@ -121,7 +121,7 @@ class Launch:
         config, model, images = trainer.config, trainer.model, trainer.datasets.test
         assert images is not None
         limit = config.monitoring.eval_limit or (None if config.inputs.test_data else trainer.valid_limit)
-        compiled = model if model.precision == "float32" else None
+        compiled = model if model.precision in ("float32", "tf32") else None
         model, stored = load_shared(self.group, path, "ema", self._constructor(model.spec), into=compiled)
         options = EvaluationOptions(
             config.monitoring.iw_samples, limit, json=trainer.folder.evaluation, arrays=config.arrays

@@ -1,4 +1,4 @@
-"""One compiled update over flat vectors: clip, optimiser, moving average; or nothing, if it is not finite.
+"""One compiled update over flat vectors: clip, optimiser, moving average.
 
 With gradient g, update count t, m <- b1 m + (1 - b1) g and m' = m / (1 - b1^t), the weights move by
 w <- w - lr (p + weight_decay w), where p is
@@ -18,6 +18,7 @@ import numpy as np
 
 from flows.backend import tf
 from flows.errors import FlowsError, unknown
+from flows.models.batching import Graph
 from flows.training.config import OptimizerOptions
 
 SLOTS = ("optimizer/m", "optimizer/v")
@@ -45,21 +46,21 @@ class Optimizer:
         self._runs = [(flow, sum(size for _, size in run)) for flow, run in runs]
         self.flows = list(dict.fromkeys(flow for flow, _ in self._runs))
         self._project = _Projection(list(shapes.values())) if options.optimizer == "adamp" else None
-        signature = [tf.TensorSpec([self.size]), tf.TensorSpec([5])]
         # XLA fuses the elementwise work. AdamP's segment sums are left to TensorFlow's own kernels.
-        update = tf.function(self._update, autograph=False, jit_compile=self._project is None)
-        self._compiled = update.get_concrete_function(*signature)
+        self._measure, self._update = (
+            Graph(graph, self._project is None) for graph in (self._measure_graph, self._update_graph)
+        )
 
-    def apply(self, gradient: tf.Tensor, scale: float, lr: float, t: int, ema_t: int) -> np.ndarray:
-        """Make update number `t` (from 1; `ema_t` for the average) with `scale` times `gradient`.
+    def measure(self, gradient: tf.Tensor, scale: float) -> tuple[tf.Tensor, tf.Tensor]:
+        """`scale` times `gradient`, 0 where frozen; and its norm, followed by the norm of each of `flows`."""
+        return self._measure(gradient, np.float32(scale))
 
-        Returns the norm of that gradient before clipping, followed by the norm of each of `flows`.
-        If the first is not finite, nothing has changed.
-        """
+    def apply(self, gradient: tf.Tensor, norm: float, lr: float, t: int, ema_t: int) -> None:
+        """Make update number `t` (from 1; `ema_t` for the average) with what `measure` gave."""
         options = self.options
         ema_decay = min(options.ema_decay, (1 + ema_t) / (10 + ema_t) if options.ema_ramp else 1)
-        scalars = [scale, lr, 1 - options.beta1**t, 1 - options.beta2**t, 1 - ema_decay]
-        return self._compiled(gradient, tf.constant(scalars, tf.float32)).numpy()
+        scalars = [norm, lr, 1 - options.beta1**t, 1 - options.beta2**t, 1 - ema_decay]
+        self._update(gradient, np.array(scalars, np.float32))
 
     def tensor(self, group: str) -> tf.Tensor:
         return tf.convert_to_tensor(self.vectors[group])
@@ -68,22 +69,19 @@ class Optimizer:
         """A read-only view; on a CPU nothing is copied."""
         return np.asarray(memoryview(self.tensor(group)))
 
-    def _update(self, gradient: tf.Tensor, scalars: tf.Tensor) -> tf.Tensor:
-        scale, lr, correction1, correction2, ema_rate = tf.unstack(scalars)
+    def _measure_graph(self, gradient: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         gradient = self._masked(gradient * scale)
         squares = dict.fromkeys(self.flows, 0.0)
         for (flow, _), part in zip(self._runs, tf.split(gradient, [n for _, n in self._runs]), strict=True):
             squares[flow] += 2 * tf.nn.l2_loss(part)
-        norms = tf.sqrt([tf.add_n(list(squares.values())), *squares.values()])
+        return gradient, tf.sqrt([tf.add_n(list(squares.values())), *squares.values()])
 
-        def move() -> None:
-            limit, (weights, ema, _, _) = self.options.max_grad_norm, self.vectors.values()
-            clipped = gradient * (limit / tf.maximum(norms[0], limit)) if limit else gradient
-            weights.assign_sub(lr * self._masked(self._direction(clipped, correction1, correction2)))
-            ema.assign_add(ema_rate * (weights - ema))
-
-        tf.cond(tf.math.is_finite(norms[0]), move, lambda: None)
-        return norms
+    def _update_graph(self, gradient: tf.Tensor, scalars: tf.Tensor) -> None:
+        norm, lr, correction1, correction2, ema_rate = tf.unstack(scalars)
+        limit, (weights, ema, _, _) = self.options.max_grad_norm, self.vectors.values()
+        clipped = gradient * (limit / tf.maximum(norm, limit)) if limit else gradient
+        weights.assign_sub(lr * self._masked(self._direction(clipped, correction1, correction2)))
+        ema.assign_add(ema_rate * (weights - ema))
 
     def _direction(self, g: tf.Tensor, correction1: tf.Tensor, correction2: tf.Tensor) -> tf.Tensor:
         """Advance the slots, and return p + weight_decay w."""

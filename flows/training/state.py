@@ -30,6 +30,8 @@ class State:
     """When the rate began to decay, for schedules that run on time."""
     loss_scale: float = 1.0
     steps_at_scale: int = 0
+    micro_batch: int | None = None
+    """What rank 0 found to fit, if the device ran out of memory."""
 
     skipped: int = 0
     skipped_in_a_row: int = 0

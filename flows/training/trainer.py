@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from flows.backend import tf
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.evaluation.scoring import bits_per_dim
+from flows.models.bound import Terms
 from flows.models.model import Model
 from flows.models.sums import TERMS, in_bits
 from flows.runs.checkpoints import Checkpoint
@@ -88,13 +90,15 @@ class Trainer(contextlib.AbstractContextManager):
                 self.optimizer.tensor("raw"), levels, self._seed, state.step, positions, scale
             )
             gradient = self.group.sum(gradient)
-            nats = np.sum(self.agree([term.sum() for term in terms]), axis=0)
-            if not np.isfinite(nats).all():
+            gradient, norms = self.optimizer.measure(gradient, 1 / (total_bs * scale))
+            losses, norms = self._fetch(terms, norms)
+            if not np.isfinite(losses).all():  # no loss scale mends that
                 break
-            t, ema_t = state.optimizer_steps + 1, state.ema_steps + 1
-            norms = self.optimizer.apply(gradient, 1 / (total_bs * scale), self.lr, t, ema_t)
             if np.isfinite(norms[0]):
-                return self._count_update(-nats / total_bs, norms, scale)
+                self.optimizer.apply(
+                    gradient, norms[0], self.lr, state.optimizer_steps + 1, state.ema_steps + 1
+                )
+                return self._count_update(losses, norms, scale)
         return self._count_skip(levels)
 
     def run(self, hooks: Sequence[Hook]) -> str:
@@ -179,8 +183,13 @@ class Trainer(contextlib.AbstractContextManager):
             scales.append(scales[-1] / 2)
         return scales
 
+    def _fetch(self, terms: Terms, norms: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The step's one wait for the device. Returns the `TERMS` of the loss in nats per image, and `norms`."""
+        norms, mine = np.split(tf.concat([norms, *terms], 0).numpy().astype(np.float64), [len(norms)])
+        totals = np.sum(self.agree(mine.reshape(len(TERMS), -1).sum(axis=1)), axis=0)
+        return -totals / self.config.total_bs, norms
+
     def _count_update(self, losses: np.ndarray, norms: np.ndarray, loss_scale: float) -> None:
-        """`losses` are the `TERMS` in nats per image, and `norms` what the optimiser gave."""
         bits = in_bits(losses, self.model.dims).tolist()
         names = ["bpd", *(f"bpd_{term}" for term in TERMS)]
         names += ["grad_norm", *(f"grad_norm_{flow}" for flow in self.optimizer.flows)]
@@ -284,7 +293,8 @@ class Trainer(contextlib.AbstractContextManager):
             tensors={group: self.model.layout.unpack(self.optimizer.array(group)) for group in GROUPS},
             data=images["train"],
             config=self.description,
-            state=dataclasses.asdict(self.state) | {"selected_on": selected_on},
+            state=dataclasses.asdict(self.state)
+            | {"selected_on": selected_on, "micro_batch": self.gradients.fitted},
         )
 
     def _prune(self) -> None:
@@ -319,6 +329,8 @@ class Trainer(contextlib.AbstractContextManager):
             self.group.on_chief(self.folder.mirror.require_empty)
         with self.gradients.compiling(0 if checkpoints else len(self.batches.positions)):
             self._load(checkpoints)
+        if not self.config.execution.micro_batch:
+            self.gradients.fitted = self.state.micro_batch
         self.clock_zero -= max(self.state.seconds, self.group.on_chief(self.folder.seconds_spent))
 
     def _load(self, checkpoints: list[Path]) -> None:

@@ -6,7 +6,7 @@ import pytest
 from flows.backend import tf
 from flows.errors import FlowsError
 from flows.training.config import OptimizerOptions
-from flows.training.optimizer import GROUPS, Optimizer
+from flows.training.optimizer import Optimizer
 
 SHAPES = {"dequant/W": (3, 3, 2, 4), "flow/a/W": (6, 3), "flow/a/b": (3,), "flow/ab/W": (5, 4), "flow/s": ()}
 LR = 0.05
@@ -25,6 +25,12 @@ def optimizer_at(weights, **options):
     for group in ("raw", "ema"):
         optimizer.vectors[group].assign(flat(weights))
     return optimizer
+
+
+def update(optimizer, gradient, scale, *rate_and_counts):
+    gradient, norms = optimizer.measure(gradient, scale)
+    optimizer.apply(gradient, float(norms[0]), *rate_and_counts)
+    return norms.numpy()
 
 
 def reject(vector, w, axes):
@@ -50,7 +56,7 @@ def test_rule_follows_its_paper(rule, decay):
         g = random(rng)
         g["dequant/W"] = reject(g["dequant/W"], w["dequant/W"], (0, 1, 2))  # as if weight-normed
         g["flow/a/W"] = reject(g["flow/a/W"], w["flow/a/W"], None)  # as if followed by a layer norm
-        optimizer.apply(tf.constant(flat(g)), 1.0, LR, t, t)
+        update(optimizer, tf.constant(flat(g)), 1.0, LR, t, t)
         for k in w:
             m[k] = b1 * m[k] + (1 - b1) * g[k]
             if rule == "adamax":
@@ -70,7 +76,7 @@ def test_rule_follows_its_paper(rule, decay):
 def test_clips_the_global_norm_and_reports_it_per_flow(scale, clipped):
     rng = np.random.default_rng(1)
     optimizer, g = optimizer_at(random(rng), max_grad_norm=2.0), scale * flat(random(rng))
-    norms = optimizer.apply(tf.constant(g / scale), scale, LR, 1, 1)
+    norms = update(optimizer, tf.constant(g / scale), scale, LR, 1, 1)
     assert optimizer.flows == ["dequant", "flow"]
     np.testing.assert_allclose(norms, [np.linalg.norm(x) for x in (g, g[:72], g[72:])], rtol=1e-5)
     expected = 2 * g / np.linalg.norm(g) if clipped else g
@@ -82,20 +88,9 @@ def test_average_follows_the_new_weights(ramp, t, decay):
     rng = np.random.default_rng(2)
     w = random(rng)
     optimizer = optimizer_at(w, ema_decay=0.9, ema_ramp=ramp)
-    optimizer.apply(tf.constant(flat(random(rng))), 1.0, 1.0, 1, t)
+    update(optimizer, tf.constant(flat(random(rng))), 1.0, 1.0, 1, t)
     expected = decay * flat(w) + (1 - decay) * optimizer.array("raw")
     np.testing.assert_allclose(optimizer.array("ema"), expected, atol=1e-6)
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
-def test_a_gradient_without_a_finite_norm_changes_nothing(bad):
-    rng = np.random.default_rng(3)
-    optimizer, g = optimizer_at(random(rng)), flat(random(rng))
-    optimizer.apply(tf.constant(g), 1.0, LR, 1, 1)
-    before = [optimizer.array(group).tobytes() for group in GROUPS]
-    g[80] = bad
-    assert not np.isfinite(optimizer.apply(tf.constant(g), 1.0, LR, 2, 2)[0])
-    assert [optimizer.array(group).tobytes() for group in GROUPS] == before
 
 
 def test_frozen_parts_neither_move_nor_decay_nor_count_in_the_norm():
@@ -104,7 +99,7 @@ def test_frozen_parts_neither_move_nor_decay_nor_count_in_the_norm():
     optimizer = optimizer_at(w, optimizer="adamw", weight_decay=0.5, freeze=("flow/a",))
     frozen = flat({path: np.full(shape, path.startswith("flow/a/")) for path, shape in SHAPES.items()}) > 0
     g[frozen] = np.nan
-    assert optimizer.apply(tf.constant(g), 1.0, LR, 1, 1)[0] == pytest.approx(np.linalg.norm(g[~frozen]))
+    assert update(optimizer, tf.constant(g), 1.0, LR, 1, 1)[0] == pytest.approx(np.linalg.norm(g[~frozen]))
     for group in ("raw", "ema"):
         assert np.array_equal(optimizer.array(group) == flat(w), frozen)
 

@@ -10,6 +10,7 @@ from flows.backend import tf
 from flows.errors import FlowsError
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.layout import Run
+from flows.training.gradients import Gradients
 from tests.training.toys import metrics, snapshot, status, steps_logged, steps_saved, stored_bytes
 
 
@@ -32,6 +33,39 @@ def test_a_bad_batch_is_skipped_and_debug_names_the_layer(fit, data, tmp_path):
     assert (state["step"], state["optimizer_steps"], state["ema_steps"]) == (10, 8, 8)
     with pytest.raises(FlowsError, match=f"step {skipped[0]} is not finite, beginning at flow/trap"):
         fit("debug", **settings, debug=True)
+
+
+@pytest.mark.parametrize("bad", [np.nan, 1e30])
+def test_a_gradient_without_a_finite_norm_changes_nothing(fit, bad):
+    seen = []
+
+    def spoil_the_next(trainer):
+        seen.append([vector.numpy().tobytes() for vector in trainer.optimizer.vectors.values()])
+        trainer.group.sum = lambda gradient: gradient + (bad if trainer.step == 1 else 0)
+
+    fit(steps=3, hooks=spoil_the_next)
+    assert seen[0] == seen[1] != seen[2]
+
+
+def test_the_micro_batch_that_fits_is_found_logged_and_kept(fit, caplog, monkeypatch):
+    tried, traced = [], Gradients._gradient_graph
+
+    def within_memory(self, weights, shares, *rest):
+        tried.append(shares.shape[0])
+        if shares.shape[0] > room:
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+        return traced(self, weights, shares, *rest)
+
+    expected = stored_bytes(fit("given", steps=4, total_bs=32, micro_batch=2).checkpoint)
+    monkeypatch.setattr(Gradients, "_gradient_graph", within_memory)
+    room = 2
+    fit(steps=2, total_bs=32)
+    assert max(tried) > 2 and "micro-batch: 2 of" in caplog.text
+    tried.clear()
+    assert stored_bytes(fit(steps=4, total_bs=32).checkpoint) == expected and tried == [2]
+    room = 0
+    with pytest.raises(FlowsError, match="even with one image"):
+        fit(steps=5, total_bs=32)
 
 
 @pytest.mark.parametrize("steps", [50, 6])
