@@ -19,6 +19,8 @@ def main(
     out: Path,
     size: Literal[32, 64],
     data_version: Literal["van-den-oord", "chrabaszcz"],
+    labels: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Write both splits of ImageNet 32x32 or 64x64, with their version on record.
 
@@ -27,8 +29,12 @@ def main(
         out: The folder to write to.
         size: The side of the images. Nothing is resized.
         data_version: Flow++, VFlow, Glow and RealNVP report on van den Oord's.
+        labels: Keep the class labels too.
+        overwrite: Replace files that were made from other sources.
     """
-    make_splits(sources, out, COUNTS[data_version], (size, size, 3), data_version)
+    make_splits(
+        sources, out, COUNTS[data_version], (size, size, 3), data_version, labels=labels, overwrite=overwrite
+    )
 
 
 if __name__ == "__main__":

@@ -7,14 +7,18 @@ import tyro
 from flows.ingest.published import make_splits
 
 
-def main(sources: list[Path], /, out: Path) -> None:
+def main(sources: list[Path], /, out: Path, labels: bool = False, overwrite: bool = False) -> None:
     """Write MNIST's training images, and its test images as `valid`.
 
     Args:
         sources: The two idx files of images, a folder that holds them, or Keras's mnist.npz.
         out: The folder to write to.
+        labels: Keep the class labels too.
+        overwrite: Replace files that were made from other sources.
     """
-    make_splits(sources, out, {"train": 60_000, "valid": 10_000}, (28, 28, 1))
+    make_splits(
+        sources, out, {"train": 60_000, "valid": 10_000}, (28, 28, 1), labels=labels, overwrite=overwrite
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`flows info`."""
 
 import json
+import math
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,17 +9,21 @@ from typing import Annotated, Any
 
 import tyro
 
+from flows.data.audit import content_warnings, count_seen
+from flows.data.labels import labels_path
 from flows.data.options import ArrayOptions, Split, show_shape
-from flows.data.provenance import version_of
-from flows.data.store import has_split, open_images
+from flows.data.provenance import alteration, version_of
+from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError, unknown
-from flows.files import read_json
+from flows.gate import Output, guard
 from flows.models.registry import presets, resolve_spec
 from flows.runs.checkpoints import find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
-from flows.training.settings import GROUP_OF, configure, flatten, recipe
+from flows.training.settings import training_facts
 
 Facts = dict[str, Any]
+
+_GRID_IMAGES, _GRID_PIXELS = 64, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,19 @@ class Info:
     """A preset's name, a checkpoint, a run folder, a data file or a data folder."""
     json: bool = False
     """Print JSON."""
+    grid: Path | None = None
+    """Write the first 64 images of the data to this .png file."""
+    overwrite: bool = False
+    """Let the grid replace any file."""
     arrays: ArrayOptions = field(default_factory=ArrayOptions)
 
     def execute(self) -> int:
-        facts = _describe(self.what, self.arrays)
+        sets = _open_data(self.what, self.arrays)
+        if self.grid:
+            _write_grid(self.grid, sets, self.overwrite)
+        facts = _data(sets, self.arrays) if sets else _describe(self.what, self.arrays)
+        if list(sets) == ["train"] and Path(self.what or "").is_file():
+            facts = facts["train"]
         print(json.dumps(facts, indent=2) if self.json else "\n".join(_lines(facts)))
         return 0
 
@@ -45,21 +59,48 @@ def _describe(what: str | None, arrays: ArrayOptions) -> Facts:
     path = Path(what)
     if not path.exists() and what.replace("-", "").isalnum():
         raise unknown("preset or path", what, presets())
-    is_run = path.is_dir() and ((path / "status.json").exists() or Run(path).checkpoints())
-    if is_run or (not path.is_dir() and not _is_array_file(path)):
-        return _run(path)
+    return _run(path)
+
+
+def _open_data(what: str | None, arrays: ArrayOptions) -> dict[Split, ImageSet]:
+    """The splits of `what`; none if it is something else than data."""
+    if what is None or what in presets():
+        return {}
+    path = Path(what)
+    if path.is_dir() and (Run(path).status.exists() or Run(path).checkpoints()):
+        return {}
+    if not (path.is_dir() or path.suffix.lower() in (".npy", ".npz") or zipfile.is_zipfile(path)):
+        return {}
     splits: list[Split] = [split for split in ("train", "valid") if has_split(path, split, arrays)]
     if not splits:
         raise FlowsError(f"{path} holds neither checkpoints nor train_HxW.npy or valid_HxW.npy")
-    found = {split: open_images(path, split, arrays) for split in splits}
-    facts = {
-        split: {"file": str(images.path), **_images(images.identity())} for split, images in found.items()
-    }
-    return facts["train"] if path.is_file() and splits == ["train"] else {str(k): v for k, v in facts.items()}
+    return {split: open_images(path, split, arrays) for split in splits}
 
 
-def _is_array_file(path: Path) -> bool:
-    return path.suffix.lower() in (".npy", ".npz") or zipfile.is_zipfile(path)
+def _data(sets: dict[Split, ImageSet], arrays: ArrayOptions) -> Facts:
+    facts: Facts = {}
+    for split, images in sets.items():
+        warnings, classes = content_warnings(images, arrays.implied_bits or 8), None
+        try:
+            classes = images.classes
+        except FlowsError as error:
+            warnings += [str(error)] * bool(images.path and labels_path(images.path).exists())
+        if split == "valid" and "train" in sets:
+            warnings += filter(None, [count_seen([sets["train"]], images).warning("validation images")])
+        described = {"file": str(images.path), **_images(images.identity())}
+        facts[split] = described | {"classes": classes, "warnings": warnings}
+    return facts
+
+
+def _write_grid(path: Path, sets: dict[Split, ImageSet], overwrite: bool) -> None:
+    from flows.using.grids import write_grid
+
+    if not sets or path.suffix.lower() != ".png":
+        raise FlowsError("--grid shows data in a PNG: flows info DATA --grid FILE.png")
+    guard([Output("--grid", path, lambda _: True)], [images.path for images in sets.values()], overwrite)
+    images = next(iter(sets.values()))
+    count = min(len(images), _GRID_IMAGES, max(1, _GRID_PIXELS // math.prod(images.shape)))
+    write_grid(path, images.read(range(count)))
 
 
 def _preset(name: str, arrays: ArrayOptions) -> Facts:
@@ -68,24 +109,20 @@ def _preset(name: str, arrays: ArrayOptions) -> Facts:
     preset = presets()[name]
     shape = (*arrays.wanted_size, 3) if arrays.wanted_size else preset.shape or (32, 32, 3)
     spec = resolve_spec(name, shape)
-    settings = flatten(configure({"model": name}))
-    shown = [
-        k for k in settings if k in recipe(name) or GROUP_OF.get(k) in ("schedule", "update") or "_bs" in k
-    ]
     return {
         "preset": name,
         "summary": preset.summary,
         "images": show_shape(shape),
         "parameters": Model(spec).layout.size,
         "model": spec.given(),
-        "training": {key: settings[key] for key in shown},
+        "training": training_facts(name),
     }
 
 
 def _run(path: Path) -> Facts:
     facts: Facts = {}
     if path.is_dir():
-        status = read_json(path / "status.json") or {}
+        status = Run(path).read_status()
         facts = {"run": {key: value for key, value in status.items() if key != "summary"}}
         facts["run"]["checkpoints"] = [str(file.relative_to(path)) for file in Run(path).checkpoints()]
         if status and not facts["run"]["checkpoints"]:
@@ -104,11 +141,7 @@ def _run(path: Path) -> Facts:
         "validated_step": stored.state.get("validated_step"),
         "model": {"name": stored.spec.name, **stored.spec.given()},
         "trained_on": _images(stored.data) if stored.data else None,
-        "training": {
-            key: value
-            for key, value in (stored.config or {}).items()
-            if GROUP_OF.get(key) != "architecture" and not isinstance(value, dict)
-        },
+        "training": training_facts(stored.config or {}),
     }
 
 
@@ -118,6 +151,7 @@ def _images(identity: Facts) -> Facts:
         "shape": identity["shape"] and show_shape(identity["shape"]),
         "fingerprint": identity["fingerprint"],
         "version": version_of(identity),
+        "altered": alteration(identity),
         "record": identity["record"],
     }
 
@@ -129,6 +163,8 @@ def _lines(facts: Facts, indent: str = "") -> list[str]:
     for name, value in facts.items():
         if isinstance(value, dict):
             lines += [indent + name, *_lines(value, indent + "  ")]
+        elif name == "warnings":
+            lines += [f"{indent}warning: {text}" for text in value]
         else:
             text = ", ".join(map(str, value)) if isinstance(value, list) else value
             lines.append(f"{indent}{name:<{width}}  {f'{text:,}' if name == 'parameters' else text}")

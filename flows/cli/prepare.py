@@ -19,7 +19,7 @@ class Prepare:
 
     Sources are recognised by content: image files and folders; tar, zip, gzip, bzip2 and xz; Chrabaszcz's
     and CIFAR's pickles; CIFAR binary; idx; TFRecords of Glow and TensorFlow Datasets; Hugging Face parquet;
-    npy and npz.
+    LMDB; npy, npz, HDF5 and MATLAB arrays.
     """
 
     sources: tyro.conf.Positional[list[Path]]

@@ -157,7 +157,7 @@ def npz_headers(archive: zipfile.ZipFile, name: object) -> dict[str, Header]:
     return headers
 
 
-def split_key(headers: dict[str, Header], split: Split) -> str | None:
+def split_key(headers: dict[str, Header], split: str) -> str | None:
     """The one array of images whose name says that it is this split, such as Keras's `x_test`."""
     for name in STANDS_FOR[split]:
         keys = [key for key in _image_keys(headers) if split_of_key(key) == name]
@@ -172,7 +172,7 @@ def _image_keys(headers: dict[str, Header]) -> list[str]:
     return [key for key in keys if key != "mean"]
 
 
-def choose_key(headers: dict[str, Header], name: object, split: Split | None, key: str | None) -> str:
+def choose_key(headers: dict[str, Header], name: object, split: str | None, key: str | None) -> str:
     """Which array of an .npz file to read: the one asked for, the split's, or the only images."""
     if key is not None:
         if key not in headers:

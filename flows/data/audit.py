@@ -25,7 +25,7 @@ _USUAL_NEAR = 0.02  # one in 200 of MNIST's digits passes for a copy of another
 class Seen(NamedTuple):
     """How many of some images were trained on."""
 
-    count: int | None
+    count: int | None  # type: ignore[assignment]
     """None if that cannot be known."""
     of: int
     at_least: int
@@ -35,7 +35,7 @@ class Seen(NamedTuple):
     def warning(self, images: str = "scored images") -> str | None:
         if self.at_least:
             share = f"{'at least ' * (self.count is None)}{self.at_least:,} of the {self.of:,} {images}"
-            return f"{share} are in the model's training data, so the score is not a held-out one"
+            return f"{share} are in the training data, so their score is not a held-out one"
         return self.reason and f"cannot tell how many of the {images} were trained on: {self.reason}"
 
 
@@ -114,7 +114,7 @@ _part = functools.lru_cache(maxsize=2)(ImageSet.subset)
 
 
 def content_warnings(images: ImageSet, bits: int = 8) -> list[str]:
-    """Why the bits/dim of a model of `bits` on these images would mislead. A large set is judged by a part."""
+    """Why the bits/dim of a model of `bits` on these images would mislead, judged by a part of many."""
     sample = images.read(_rows_to_look_at(images))
     of = f"of {_these(len(sample), len(images))}"
     warnings = []
@@ -123,11 +123,12 @@ def content_warnings(images: ImageSet, bits: int = 8) -> list[str]:
         warnings.append(f"{constant.sum():,} {of} are constant (one colour), which flatters bits/dim")
     if images.shape[2] == 3:
         equal = (sample[..., 0] == sample[..., 1]) & (sample[..., 1] == sample[..., 2])
-        grey = int((equal.mean(axis=(1, 2)) >= 0.99)[~constant].sum())
-        if grey > _USUAL_GREY * len(sample):
+        share = equal.mean(axis=(1, 2))[~constant]
+        grey, nearly = int((share == 1).sum()), int(((share >= 0.99) & (share < 1)).sum())
+        if grey + nearly > _USUAL_GREY * len(sample):
             warnings.append(
-                f"{grey:,} {of} are grey but stored as colour, and three copies of one channel flatter "
-                "bits/dim: prepare them with --channels 1"
+                f"{grey:,} {of} are grey{f' (and {nearly:,} nearly)' * (nearly > 0)} but stored as colour, "
+                "and three copies of one channel flatter bits/dim: prepare them with --channels 1"
             )
     used = np.zeros(2**bits, bool)
     for image in sample:
@@ -147,8 +148,8 @@ def content_warnings(images: ImageSet, bits: int = 8) -> list[str]:
         )
     if (near := _near_copies(sample[~constant])) > _USUAL_NEAR * len(sample):
         warnings.append(
-            f"{near:,} {of} are near copies of others, as thumbnails beside their originals are, and can leak "
-            "into validation"
+            f"{near:,} {of} are near copies of others, as thumbnails beside their originals are, and can "
+            "leak into validation"
         )
     return warnings
 

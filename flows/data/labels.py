@@ -16,7 +16,15 @@ from flows.data.splits import split_of_key
 from flows.errors import FlowsError, file_errors
 
 _LABEL_KEY = re.compile(r"label|target|class|^y|(^|_|tr|va|te|train|val|valid|test)y$|^ans$|^arr_1$")
-_PREFERRED_KEYS = ("fine_labels", "fine_label", "labels", "label", "image/class/label")
+LABEL_KEYS = (
+    "fine_labels",
+    "fine_label",
+    "labels",
+    "label",
+    "image/class/label",
+    "class",
+    "target",
+)  # in order of preference
 
 
 def labels_path(path: Path) -> Path:
@@ -44,17 +52,25 @@ def checked_labels(values: Any, count: int, name: object) -> np.ndarray:
     return labels.astype(np.int64)
 
 
-def labels_key(headers: Mapping[str, Header | None], images_key: str, name: object) -> str | None:
+def labels_key(headers: Mapping[str, Header], images_key: str, name: object) -> str | None:
     """Which item of a file holds the labels of its images: `y_test` for `x_test`, `labels` for `data`."""
     keys = [key for key in headers if key != images_key and _LABEL_KEY.search(key.lower().rpartition("/")[2])]
     keys = [key for key in keys if not re.search("name|batch_label", key.lower())]
-    keys = [key for key in keys if not ((header := headers[key]) and len(header.shape) > 2)]  # masks
+    keys = [key for key in keys if len(headers[key].shape) <= 2]  # not masks
     keys = [key for key in keys if split_of_key(key) in (split_of_key(images_key), None)]
     keys = [key for key in keys if split_of_key(key)] or keys
-    keys = [key for key in _PREFERRED_KEYS if key in keys][:1] or keys
+    keys = [key for key in LABEL_KEYS if key in keys][:1] or keys
     if len(keys) > 1:
         raise FlowsError(f"{name} has several kinds of label ({', '.join(keys[:8])}): save it with one")
     return keys[0] if keys else None
+
+
+def load_labels(place: Path, count: int) -> np.ndarray:
+    with file_errors("read", place), open(place, "rb") as file:
+        header = read_header(file, place)
+        if header.dtype.kind not in "biuf":
+            raise FlowsError(f"{place} holds {header.dtype}, not integers: number the classes from 0")
+        return checked_labels(map_array(file, header, place), count, place)
 
 
 def read_labels(path: Path, key: str | None, count: int, record: Record, is_current: bool) -> np.ndarray:
@@ -67,11 +83,7 @@ def read_labels(path: Path, key: str | None, count: int, record: Record, is_curr
             f"{path} has no labels: {labels_path(path).name} is missing; make it with "
             "`flows prepare --labels`, or save one integer for each image there"
         )
-    with file_errors("read", place), open(place, "rb") as file:
-        header = read_header(file, place)
-        if header.dtype.kind not in "biuf":
-            raise FlowsError(f"{place} holds {header.dtype}, not integers: number the classes from 0")
-        labels = checked_labels(map_array(file, header, place), count, place)
+    labels = load_labels(place, count)
     # Either both files are those that `prepare` wrote together, or neither is.
     if record.get("labels_digest") and (digest(labels) == record["labels_digest"]) != is_current:
         raise FlowsError(

@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+import tyro
 
 from flows.data.provenance import parse_version
 from flows.errors import FlowsError
-from flows.settings import Checked, convert
+from flows.settings import Checked
 
 MAX_SIDE = 4096  # of the images written
 MAX_CHANNELS = 256
@@ -85,50 +87,59 @@ class ArrayOptions(PixelOptions):
 
 
 @dataclass(frozen=True)
-class PrepareOptions(PixelOptions):
+class PrepareOptions(Checked):
     """What to take from the sources, and what to make of it."""
 
     size: str | None = None
     """S or HxW. Images of this size keep their pixels; others are centre-cropped and area-resized."""
-    split: Literal["train", "valid", "all"] | None = None
-    """Which split to take, from a source that holds both."""
-    channels: Literal[1, 3] | None = None
-    """Grey or RGB. By default 1 if every image is grey, and 3 otherwise."""
-    skip_broken: bool = False
-    """Leave out images that cannot be read, instead of stopping."""
-    holdout: float | None = None
+    crop: str | None = None
+    """S or HxW. Cut this much from the centre of each image first, as CelebA set-ups do with 140 or 148."""
+    split: Literal["train", "valid", "test", "all"] | None = None
+    """Which split of the data set to take. It is refused if nothing in the source marks one."""
+    labels: bool = False
+    """Keep the class labels, in NAME.labels.npy: those of the data set, or else one class for each folder."""
+    set_aside: Annotated[float | None, tyro.conf.arg(aliases=["--holdout"])] = None
     """Move this many random images (below 1, this fraction) to a validation file."""
     valid_out: Path | None = None
     """That validation file. By default it is named as --out, with "valid" for "train"."""
     seed: int = 0
-    """Decides which images are held out."""
+    """Decides which images are set aside."""
+    channels: Literal[1, 3] | None = None
+    """Grey or RGB. By default 1 if every image is grey, and otherwise as many as the images have."""
+    pixel_range: PixelRange | None = None
+    """What the values mean: 8bit is 0 to 255, 12bit is 0 to 4095, unit is 0 to 1, signed is -1 to 1."""
+    layout: Literal["nhwc", "nchw", "nhw", "hwcn"] | None = None
+    """The axes of an array, where its shape does not tell. nhw is grey images, and hwcn is MATLAB's order."""
+    array_key: str | None = None
+    """Which array holds the images, in a file that has several."""
+    skip_broken: bool = False
+    """Leave out images that cannot be read, instead of stopping."""
     data_version: str | None = None
     """Declare which downsampled ImageNet this is: van-den-oord, chrabaszcz or unknown."""
+    overwrite: bool = False
+    """Replace output files even if they were not made from these sources."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.size is not None:
-            parse_size(self.size)
+        for flag, size in [("--size", self.size), ("--crop", self.crop)]:
+            if size is not None:
+                parse_size(size, flag)
         if self.data_version is not None:
             parse_version(self.data_version)
-        if self.holdout is not None and not (
-            0 < self.holdout < 1 or (self.holdout >= 1 and self.holdout % 1 == 0)
-        ):
-            raise FlowsError(f"--holdout {self.holdout:g}: give a count of images, or a fraction below 1")
-        if self.valid_out is not None and self.holdout is None:
-            raise FlowsError("--valid-out needs --holdout, to say how many images go there")
+        if (share := self.set_aside) is not None and not (0 < share < 1 or (share >= 1 and share % 1 == 0)):
+            raise FlowsError(
+                f"--set-aside or --holdout {share:g}: give a count of images, or a fraction below 1"
+            )
+        if self.valid_out is not None and share is None:
+            raise FlowsError("--valid-out needs --holdout or --set-aside, to say how many images go there")
 
 
-def require_choice(flag: str, value: object, choices: tuple[object, ...]) -> None:
-    convert(flag, value, Literal[choices])
-
-
-def parse_size(text: str | int) -> Size:
+def parse_size(text: str | int, flag: str = "--size") -> Size:
     """(height, width) from "S" or "HxW"."""
     match = re.fullmatch(r"([0-9]{1,9})(?:[x×]([0-9]{1,9}))?", str(text).strip().lower())
     size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
     if not 1 <= min(size) <= max(size) <= MAX_SIDE:
-        raise FlowsError(f"--size {text}: give S or HxW, such as 32 or 48x64, with sides of 1 to {MAX_SIDE}")
+        raise FlowsError(f"{flag} {text}: give S or HxW, such as 32 or 48x64, with sides of 1 to {MAX_SIDE}")
     return size
 
 

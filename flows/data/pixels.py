@@ -90,6 +90,8 @@ class Scale:
 
 def declared_scale(values: np.ndarray, declared: str) -> Scale | None:
     """The exact reading of `values` in the declared range; failing that, one that rounds; or None."""
+    if depth_of(declared) > 8 and values.dtype.kind == "f" and (values != np.rint(values)).any():
+        return Scale(declared, rounds=True) if values.max() > 1 and _fits(values, Scale(declared)) else None
     grids = _GRIDS.get(declared, [(1, 0)])
     scales = [Scale(declared, *grid) for grid in grids]
     if declared != "5bit":
@@ -131,7 +133,7 @@ def find_scale(sample: np.ndarray, declared: PixelRange | None, name: object) ->
     found = f"{name} holds {sample.dtype.name} values from {low:g} to {high:g}"
     if declared:
         scale = declared_scale(sample, declared)
-        if scale is None or (depth_of(declared) > 8 and sample.dtype.kind == "f" and 0 < high <= 1):
+        if scale is None:
             raise FlowsError(f"{found}, which do not fit --pixel-range {declared}: change or drop that flag")
         if scale.rounds:
             log.warning("%s has values between the 256 levels; they are rounded to the nearest", name)

@@ -12,7 +12,8 @@ SPLIT_OF = {  # in order of preference
     **dict.fromkeys(["valid", "validation", "val"], "valid"),
     **dict.fromkeys(["test", "testing", "t10k"], "test"),
 }
-STANDS_FOR = {"train": ("train",), "valid": ("valid", "test")}  # test images serve if there are no others
+# Test images serve for validation if there are no others.
+STANDS_FOR = {"train": ("train",), "valid": ("valid", "test"), "test": ("test",)}
 WORDS = "|".join(SPLIT_OF)
 
 _SPLIT = rf"(?P<word>{WORDS})"
@@ -65,6 +66,6 @@ def missing(folder: Path, split: Split, size: Size | None) -> FlowsError:
 
 def split_of_key(key: str) -> str | None:
     """The split that an array's name speaks of: Keras's `x_test`, `Xtrain`, or OpenAI's `trX`."""
-    key = key.lower()
-    abbreviated = {"trx": "train", "vax": "valid", "tex": "test"}.get(key)
+    key = re.sub("value|interval|latest|strain", "", key.lower())
+    abbreviated = {"tr": "train", "va": "valid", "te": "test"}.get(key[:2]) if key[2:] in ("x", "y") else None
     return abbreviated or next((split for word, split in SPLIT_OF.items() if word in key), None)

@@ -87,12 +87,12 @@ class ImageSet:
         self._reader: threading.Thread | None = None
 
         sample = self._values(sample_rows(count, self.shape))
-        self._record = record if record and record["fingerprint"] == fingerprint(count, sample) else None
-        if record is not None and not self._record:
+        self.record = record if record and record["fingerprint"] == fingerprint(count, sample) else None
+        if record is not None and not self.record:
             log.warning(
                 "ignoring %s.json, which does not describe it; `flows prepare` writes a new one", path
             )
-        self._pixel_range = options.pixel_range or ("8bit" if self._record else None)  # however dark it is
+        self._pixel_range = options.pixel_range or ("8bit" if self.record else None)  # however dark it is
         self._scale = find_scale(sample, self._pixel_range, self._name)
 
     @classmethod
@@ -144,13 +144,13 @@ class ImageSet:
             if self.path is None:
                 raise FlowsError("the array of images has no labels: give them with it")
             whole._labels = read_labels(
-                self.path, self._key, len(whole), self._found_record, bool(self._record)
+                self.path, self._key, len(whole), self._found_record, bool(self.record)
             )
         return whole._labels[self._start : self._start + len(self)].copy()
 
     @property
     def class_names(self) -> list[str] | None:
-        return (self._record or {}).get("class_names")
+        return (self.record or {}).get("class_names")
 
     @property
     def classes(self) -> int:
@@ -201,6 +201,8 @@ class ImageSet:
         covered = self.subset(0, content.get("rows", 0))
         if len(covered) * math.prod(self.shape) > QUICK_BYTES:
             log.info("checking that %s is unchanged", self._name)
+        if content and len(covered) < len(self):
+            log.info("past row %s, only a sample of %s can be checked", f"{len(covered):,}", self._name)
         if not same_data(stored, self._identity) or (
             content and digest(covered.checksums()) != content["digest"]
         ):
@@ -221,7 +223,7 @@ class ImageSet:
             "shape": list(self.shape),
             "fingerprint": fingerprint(len(self), sample),
             "sketch": sketch(sample),
-            "record": self._record,
+            "record": self.record,
         }
         if self.whole is self:
             return own

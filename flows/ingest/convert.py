@@ -5,6 +5,9 @@ of their own and cannot be left behind.
 """
 
 import collections
+import io
+import itertools
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,12 +15,13 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
-from flows.data.options import MAX_SIDE, Size, show_shape
+from flows.data.options import MAX_SIDE, Size, parse_size, show_shape
 from flows.errors import FlowsError
-from flows.ingest.decode import BrokenImage, decode
-from flows.ingest.entry import BLOCK_BYTES, Piece, rows_per_block
+from flows.ingest.decode import decode, image_format
+from flows.ingest.entry import BLOCK_BYTES, Piece, Place, Request, rows_per_block
 from flows.ingest.names import printable
-from flows.ingest.walk import Place
+from flows.ingest.picture import BrokenImage, Picture, Ranges
+from flows.ingest.tiff import read_tiff
 from flows.machine import cores
 
 RESIZING = "centre crop, then area resize"
@@ -33,7 +37,8 @@ class Batch:
 
     found: list[Found]
     images: np.ndarray | None = None  # [n, H, W, C], with one channel if all are grey
-    runs: list[tuple[bytes, int]] = field(default_factory=list)  # (sort key, count), covering `images`
+    runs: list[tuple[Place, Piece, int]] = field(default_factory=list)  # with counts, covering `images`
+    ranges: Ranges = field(default_factory=Ranges)
     resized: int = 0
     enlarged: int = 0
     broken: list[str] = field(default_factory=list)
@@ -42,8 +47,12 @@ class Batch:
 class Converter:
     """Brings images to `size`. Without one, the first image sets it, and all others must agree."""
 
-    def __init__(self, size: Size | None, may_resize: bool, skip_broken: bool):
-        self.size, self._may_resize, self._skip_broken = size, may_resize and size is not None, skip_broken
+    def __init__(self, request: Request, may_resize: bool):
+        self._options, self._scratch, self._may_resize = request.options, request.scratch, may_resize
+        size, crop = self._options.size, self._options.crop
+        self._crop = None if crop is None else parse_size(crop)
+        self.size = self._crop if size is None else parse_size(size)
+        self._channels: dict[int, str] = {}  # each with a file that has so many
         self._first: str | None = None
 
     def batches(self, found: Iterable[Found]) -> Generator[Batch, None, None]:
@@ -73,10 +82,11 @@ class Converter:
                 yield group, size
                 group, size, rows = [], 0, 0
             most = rows_per_block(3 * self.size[0] * self.size[1]) if self.size else 1
-            for data in _at_most(piece.data, most) if self.size else [piece.data]:
-                group.append((place, piece if data is piece.data else piece._replace(data=data)))
-                size += data.size if isinstance(data, np.ndarray) else len(data)
-                rows += len(data) if isinstance(data, np.ndarray) else 1
+            for part in _at_most(piece, most) if self.size else [piece]:
+                group.append((place, part))
+                data = part.data
+                size += data.values.nbytes if isinstance(data, Picture) else sys.getsizeof(data)
+                rows += len(data.values) if isinstance(data, Picture) else 1
                 if rows >= most or size >= BLOCK_BYTES or len(group) >= _MAX_PIECES:
                     yield group, size
                     group, size, rows = [], 0, 0
@@ -86,27 +96,50 @@ class Converter:
     def _convert(self, group: list[Found]) -> Batch:
         batch, blocks = Batch(group), []
         for place, piece in group:
-            try:
-                if isinstance(piece.data, str):
-                    raise BrokenImage(piece.data)
-                images = decode(piece.data)[None] if isinstance(piece.data, bytes) else piece.data
-            except BrokenImage as error:
-                problem = printable(f"{piece.label} {error}")
-                if not self._skip_broken:
-                    raise FlowsError(f"{problem}: mend or remove it, or pass --skip-broken") from error
-                batch.broken.append(problem)
-                continue
-            if images.shape[1:3] != self.size:
-                images = self._fit(images, piece.label, batch)
-            blocks.append(images)
-            batch.runs.append((place.key, len(images)))
+            for picture in self._pictures(piece.data):
+                if isinstance(picture, BrokenImage):
+                    problem = printable(f"{piece.label} {picture}")
+                    if not self._options.skip_broken:
+                        raise FlowsError(f"{problem}: {picture.advice}, or pass --skip-broken") from picture
+                    batch.broken.append(problem)
+                    continue
+                images = batch.ranges.pixels(picture, self._options.pixel_range, piece.label)
+                if images.shape[3] not in self._channels:
+                    self._admit(images.shape[3], piece.label)
+                if self._crop:
+                    images = _centre(images, self._crop, piece.label)
+                if images.shape[1:3] != self.size:
+                    images = self._fit(images, piece.label, batch)
+                blocks.append(images)
+                batch.runs.append((place, piece, len(images)))
         if blocks:
             channels = max(block.shape[3] for block in blocks)
             # np.concatenate would give up the interpreter's lock, and wait for it again, once per image.
             data = b"".join(with_channels(block, channels).tobytes() for block in blocks)
             images = np.frombuffer(data, np.uint8).reshape(-1, *blocks[0].shape[1:3], channels)
-            batch.images = images[..., :1] if is_grey(images[:1]) and is_grey(images) else images
+            batch.images = (
+                images[..., :1] if channels == 3 and _is_grey(images[:1]) and _is_grey(images) else images
+            )
         return batch
+
+    def _pictures(self, data: bytes | Picture | BrokenImage) -> Iterable[Picture | BrokenImage]:
+        if not isinstance(data, bytes):
+            return [data]
+        if data[:2] in (b"II", b"MM") and image_format(data) == "TIFF":  # in a record or a database
+            return itertools.islice(read_tiff(io.BytesIO(data), self._options.layout, self._scratch), 1)
+        try:
+            return [decode(data)]
+        except BrokenImage as error:
+            return [error]
+
+    def _admit(self, channels: int, label: str) -> None:
+        """Grey and RGB convert to each other, and nothing else does."""
+        found = f"{printable(label)} has {channels} channel(s)"
+        if self._options.channels and channels not in (1, 3):
+            raise FlowsError(f"{found}, which --channels cannot convert: drop that flag")
+        self._channels[channels] = found
+        if len(self._channels) > 1 and set(self._channels) != {1, 3}:
+            raise FlowsError(f"channels differ: {', but '.join(self._channels.values())}; prepare them apart")
 
     def _fit(self, images: np.ndarray, label: str, batch: Batch) -> np.ndarray:
         size = images.shape[1], images.shape[2]
@@ -125,10 +158,28 @@ class Converter:
         return np.stack([crop_and_resize(image, self.size) for image in images])
 
 
-def _at_most(data: bytes | np.ndarray | str, rows: int) -> list[bytes | np.ndarray | str]:
-    if isinstance(data, np.ndarray) and len(data) > rows:
-        return [data[start : start + rows] for start in range(0, len(data), rows)]
-    return [data]
+def _at_most(piece: Piece, rows: int) -> list[Piece]:
+    data, labels = piece.data, piece.labels
+    if not isinstance(data, Picture) or len(data.values) <= rows:
+        return [piece]
+    parts = (slice(start, start + rows) for start in range(0, len(data.values), rows))
+    return [
+        piece._replace(
+            data=data._replace(values=data.values[part]),
+            labels=labels[part] if isinstance(labels, np.ndarray) else labels,
+        )
+        for part in parts
+    ]
+
+
+def _centre(images: np.ndarray, size: Size, label: str) -> np.ndarray:
+    top, left = (images.shape[1] - size[0]) // 2, (images.shape[2] - size[1]) // 2
+    if min(top, left) < 0:
+        raise FlowsError(
+            f"{printable(label)} is {show_shape(images.shape[1:3])}, smaller than --crop {show_shape(size)}: "
+            "lower that, or remove the image"
+        )
+    return images[:, top : top + size[0], left : left + size[1]]
 
 
 def crop_and_resize(image: np.ndarray, size: Size) -> np.ndarray:
@@ -138,10 +189,11 @@ def crop_and_resize(image: np.ndarray, size: Size) -> np.ndarray:
     kept_height, kept_width = (max(1, round(side * scale)) for side in size)
     top, left = (height - kept_height) // 2, (width - kept_width) // 2
     crop = image[top : top + kept_height, left : left + kept_width]
-    return cv2.resize(crop, size[::-1], interpolation=cv2.INTER_AREA).reshape(*size, channels)
+    fours = (crop[..., start : start + 4] for start in range(0, channels, 4))  # as many as OpenCV takes
+    return np.dstack([cv2.resize(four, size[::-1], interpolation=cv2.INTER_AREA) for four in fours])
 
 
-def is_grey(images: np.ndarray) -> bool:
+def _is_grey(images: np.ndarray) -> bool:
     """Whether all channels of `images` [n, H, W, C] are equal."""
     return all(np.array_equal(images[..., 0], images[..., c]) for c in range(1, images.shape[3]))
 

@@ -1,32 +1,42 @@
-"""From an image file's bytes to the pixels that a viewer would show: uint8 [H, W, 1 or 3]."""
+"""From an image file's bytes to its values, with every bit.
+
+libpng reads PNG, and tifffile TIFF. Pillow reads the rest up to 8 bits. It would spoil deeper files, so each
+of those goes to its format's own library.
+"""
 
 import contextlib
 import io
+import logging
 import re
 import struct
 import threading
 import zlib
+from collections.abc import Callable
+from typing import IO, Any
 
 import cv2
+import imagecodecs
 import numpy as np
 from PIL import Image, ImageOps
 
 from flows.data.options import MAX_PIXELS
+from flows.errors import FlowsError
+from flows.ingest.picture import BrokenImage, Picture, check_size, import_extra
 
-# Group names are Pillow's. It is offered no other format: some of its plugins start programs.
+# Pillow is offered no format but the one named here: some of its plugins start programs.
 _SIGNATURES = re.compile(
     rb"(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<JPEG>\xff\xd8\xff)|(?P<GIF>GIF8[79]a)|(?P<BMP>BM.{4}\0{4})"
-    rb"|(?P<TIFF>II[*+]\0|MM\0[*+])|(?P<WEBP>RIFF.{4}WEBP)|(?P<AVIF>.{4}ftypavi[fs])"
+    rb"|(?P<TIFF>II[*+]\0|MM\0[*+])|(?P<WEBP>RIFF.{4}WEBP)|(?P<AVIF>.{4}ftyp(?:mif1.{4,20})?avi[fs])"
+    rb"|(?P<HEIC>.{4}ftyp(?:he[iv][cxms]|m[is]f1))|(?P<JXL>\0\0\0\x0cJXL )"
     rb"|(?P<JPEG2000>\0\0\0\x0cjP  |\xff\x4f\xff\x51)|(?P<PPM>P[1-6]\s+(?:#[^\n]*\n\s*)*\d+\s+\d+\s)",
     re.DOTALL,
 )
-_PLAIN_CHUNKS = {b"IHDR", b"IDAT", b"IEND", b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tIME", b"bKGD", b"tEXt"}
+_PIXEL_CHUNKS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"}
+_ORIENTATION = 0x0112
 _LARGE_PIXELS = 4_000_000
-_large = threading.Lock()  # large images are decoded one at a time, so memory does not grow with the cores
-
-
-class BrokenImage(Exception):
-    """Why one image cannot be read, worded to follow its name."""
+_large = threading.Lock()
+# libpng remarks on every interlaced file. What it cannot read raises an error.
+logging.getLogger("imagecodecs").addFilter(lambda record: "Interlace handling" not in record.getMessage())
 
 
 def image_format(head: bytes) -> str | None:
@@ -34,80 +44,154 @@ def image_format(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def decode(data: bytes) -> np.ndarray:
-    """Grey stays one channel and all else becomes RGB: upright, over white, the high byte of 16 bits."""
+def decode(data: bytes) -> Picture:
+    """One image, upright: the first frame of an animation."""
     kind = image_format(data)
+    if kind == "JXL" or data.startswith(b"\xff\x0a"):
+        raise BrokenImage("is JPEG XL, which is not read", "convert it to PNG with djxl")
     if kind is None:
         raise BrokenImage("is not in a known image format" if data else "is empty")
-    if kind == "PNG" and _check_png(data):  # OpenCV is several times quicker than Pillow on small files
-        return _plain_png(data)
     try:
-        with Image.open(io.BytesIO(data), formats=[kind]) as image:
-            _check_size(*image.size)
-            with _large if image.width * image.height > _LARGE_PIXELS else contextlib.nullcontext():
-                ImageOps.exif_transpose(image, in_place=True)
-                return _as_shown(image)
-    except (BrokenImage, MemoryError):
+        return (kind in _OWN_DECODERS and _OWN_DECODERS[kind](data)) or by_pillow(io.BytesIO(data), kind)
+    except (BrokenImage, FlowsError, MemoryError):
         raise
-    except Image.DecompressionBombError as error:
-        raise BrokenImage(f"has more than the limit of {MAX_PIXELS:,} pixels") from error
-    except Image.UnidentifiedImageError as error:
-        raise BrokenImage("has a damaged header") from error
-    except Exception as error:  # Pillow's decoders raise many types on damaged files
-        raise BrokenImage(f"cannot be decoded ({error})") from error
+    except Exception as error:  # decoders raise many types on damaged files
+        raise as_broken(error) from error
 
 
-def _plain_png(data: bytes) -> np.ndarray:
-    colour_type = data[25]
-    mode = getattr(cv2, "IMREAD_COLOR_RGB", cv2.IMREAD_COLOR) if colour_type else cv2.IMREAD_GRAYSCALE
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), mode)
-    if pixels is None:
-        raise BrokenImage("is damaged")
-    if mode == cv2.IMREAD_COLOR:  # an older OpenCV, which only gives BGR
-        return pixels[..., ::-1]
-    return pixels if colour_type else pixels[..., None]
+def as_broken(error: Exception) -> BrokenImage:
+    if isinstance(error, Image.DecompressionBombError):
+        return BrokenImage(f"has more than the limit of {MAX_PIXELS:,} pixels", "shrink or remove it")
+    if isinstance(error, Image.UnidentifiedImageError):
+        return BrokenImage("has a header that cannot be read")
+    return BrokenImage("is cut off" if isinstance(error, struct.error) else f"cannot be decoded ({error})")
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise BrokenImage(f"is {height}x{width}, more than the limit of {MAX_PIXELS:,} pixels")
+def _decoding(height: int, width: int, channels: int = 1) -> contextlib.AbstractContextManager:
+    """Refuse a huge image, and decode large ones one at a time, so memory does not grow with the cores."""
+    check_size(height, width, channels)
+    return _large if height * width > _LARGE_PIXELS else contextlib.nullcontext()
 
 
-def _check_png(data: bytes) -> bool:
-    """Verify a PNG's checksums, as Pillow does not. True if it is small, plain 8-bit grey or RGB."""
-    try:
-        width, height, depth, colour = struct.unpack_from(">IIBB", data, 16)
-        _check_size(width, height)
-        plain = depth == 8 and colour in (0, 2) and 0 < width * height <= _LARGE_PIXELS
-        start, chunk = 8, b""
-        while chunk != b"IEND":
-            length, chunk = struct.unpack_from(">I4s", data, start)
-            end = start + 8 + length
+def _picture(values: np.ndarray, depth: int | None, may_have_alpha: bool = True) -> Picture:
+    values = values.reshape(1, *values.shape[:2], -1)
+    return Picture(values, depth, may_have_alpha and values.shape[3] in (2, 4))
+
+
+def _orientation(exif_data: bytes) -> object:
+    exif = Image.Exif()
+    with contextlib.suppress(Exception):  # bad metadata does not spoil good pixels
+        exif.load(exif_data)
+        return exif.get(_ORIENTATION)
+    return None
+
+
+def _png(data: bytes) -> Picture:
+    """libpng sees only the chunks that make pixels, so no fault in the others is heard of."""
+    first, width, height, depth, colour = struct.unpack_from(">4sIIBB", data, 12)
+    if first == b"CgBI":
+        raise BrokenImage("is Apple's own variant of PNG, which is not read", "convert it to plain PNG")
+    decoding, kept, orientation = _decoding(height, width), [data[:8]], None
+    start, kind = 8, b""
+    while kind != b"IEND":
+        length, kind = struct.unpack_from(">I4s", data, start)
+        end = start + 8 + length
+        if kind in _PIXEL_CHUNKS:
             if struct.unpack_from(">I", data, end)[0] != zlib.crc32(data[start + 4 : end]):
                 raise BrokenImage("is damaged (it fails its checksum)")
-            plain = plain and chunk in _PLAIN_CHUNKS
-            start = end + 4
-    except struct.error as error:
-        raise BrokenImage("is cut off") from error
-    return plain
+            kept.append(data[start : end + 4])
+        elif kind == b"eXIf":
+            orientation = _orientation(data[start + 8 : end])
+        start = end + 4
+    with decoding:
+        values = imagecodecs.png_decode(b"".join(kept))
+    is_bilevel = (depth, colour, values.ndim) == (1, 0, 2)
+    return _picture(values > 0 if is_bilevel else values, max(8, depth)).upright(orientation)
 
 
-def _as_shown(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        values = np.asarray(image)  # Pillow's own conversion would clip these at 255
-        grey = (values >> 8).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        return grey[..., None]
-    if image.mode in ("I", "F"):
-        raise BrokenImage("has signed or 32-bit samples, which have no agreed black and white")
-    if image.mode == "CMYK" and image.info.get("icc_profile"):
-        image = _through_profile(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode not in ("L", "RGB"):
-        image = image.convert("RGB")
-    return np.atleast_3d(np.asarray(image))
+def _deep_jpeg(data: bytes) -> Picture | None:
+    start, exif = 2, b""
+    while data[start : start + 1] == b"\xff":
+        marker, length = struct.unpack_from(">xBH", data, start)
+        if marker == 0xE1 and data[start + 4 : start + 8] == b"Exif":
+            exif = data[start + 4 : start + 2 + length]
+        if 0xC0 <= marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC):  # the start of the frame
+            depth, height, width = struct.unpack_from(">BHH", data, start + 4)
+            if depth <= 8:
+                return None
+            if b"\xff\xd9" not in data[start:]:  # the decoder would fill in grey
+                raise BrokenImage("is cut off")
+            with _decoding(height, width):
+                picture = _picture(imagecodecs.jpeg8_decode(data), depth, may_have_alpha=False)
+            return picture.upright(_orientation(exif))
+        start += 1 if marker == 0xFF else 2 + length
+    return None
+
+
+def _deep_jpeg_2000(data: bytes) -> Picture | None:
+    start = data.index(b"\xff\x4f\xff\x51")
+    width, height, left, top, channels, kind = struct.unpack_from(">4I16xHB", data, start + 8)
+    depth, is_signed = (kind & 0x7F) + 1, kind > 0x7F
+    if depth <= 8 and channels <= 4 and not is_signed:
+        return None
+    with _decoding(height - top, width - left, channels):
+        values = imagecodecs.jpeg2k_decode(data, planar=False)
+    return _picture(values, None if is_signed or not 8 <= depth <= 16 else depth, b"cdef" in data[:start])
+
+
+def _deep_avif(data: bytes) -> Picture | None:
+    flags = data[data.index(b"av1C") + 6]
+    if not flags & 0x40:
+        return None
+    with Image.open(io.BytesIO(data), formats=["AVIF"]) as image, _decoding(image.height, image.width):
+        picture = _picture(imagecodecs.avif_decode(data, index=0), 12 if flags & 0x20 else 10)
+        return picture.upright(image.getexif().get(_ORIENTATION))
+
+
+def _deep_pnm(data: bytes) -> Picture | None:
+    words = re.sub(rb"#[^\n]*", b"", data[:4096]).split(maxsplit=4)
+    if words[0] in (b"P1", b"P4") or (white := int(words[3])) < 256:
+        return None
+    with _decoding(int(words[2]), int(words[1])):
+        values: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise BrokenImage("is damaged or cut off")
+    values = np.atleast_3d(values)[..., ::-1]
+    if white & (white + 1):  # not a whole number of bits
+        return _picture((values * (65535 / white)).round().astype(np.uint16), 16)
+    return _picture(values, white.bit_length())
+
+
+def _heic(data: bytes) -> Picture:
+    heif = import_extra("pillow_heif", "heic", "HEIC images")
+    image = heif.open_heif(io.BytesIO(data), convert_hdr_to_8bit=False, hdr_to_16bit=False)
+    with _decoding(*image.size[::-1]):
+        return _picture(np.array(image), image.info["bit_depth"])
+
+
+_OWN_DECODERS: dict[str, Callable[[bytes], Picture | None]] = {
+    "PNG": _png,
+    "JPEG": _deep_jpeg,
+    "JPEG2000": _deep_jpeg_2000,
+    "AVIF": _deep_avif,
+    "PPM": _deep_pnm,
+    "HEIC": _heic,
+}
+
+
+def by_pillow(file: IO[bytes], kind: str, frame: int = 0) -> Picture:
+    with Image.open(file, formats=[kind]) as opened:
+        opened.seek(frame)
+        with _decoding(opened.height, opened.width):
+            ImageOps.exif_transpose(opened, in_place=True)
+            image: Image.Image = opened
+            if image.mode == "CMYK" and image.info.get("icc_profile"):
+                image = _through_profile(image)
+            if image.has_transparency_data:
+                image = image.convert("RGBA")
+            elif image.mode not in ("1", "L", "RGB"):
+                image = image.convert("RGB")
+            return _picture(np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image), 8)
 
 
 def _through_profile(image: Image.Image) -> Image.Image:

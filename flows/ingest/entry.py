@@ -1,6 +1,7 @@
 """What readers take (an `Entry` and a `Request`) and what they yield (`Piece`s)."""
 
 import contextlib
+import dataclasses
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,26 +11,56 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from flows.data.arrays import spool
-from flows.data.options import Budget, PixelOptions, Split
+from flows.data.options import Budget, PrepareOptions
 from flows.data.provenance import UNKNOWN
-from flows.ingest.names import without_compression
+from flows.ingest.names import Part, without_compression
+from flows.ingest.picture import BrokenImage, Picture
 
 HEAD_BYTES = 16 << 10  # enough to recognise any format, and the whole of a small image
 BLOCK_BYTES = 2 << 20  # pixels are handled in blocks of about this size
 
 
 class Request(NamedTuple):
-    options: PixelOptions
-    split: Split | None
+    options: PrepareOptions
     scratch: Path  # the folder for temporary files
+    has_several: bool  # sources
+    is_last_resort: bool = False  # whether to take what is more often clutter, there being nothing else
+
+    @property
+    def split(self) -> str | None:
+        return None if self.options.split == "all" else self.options.split
+
+    def with_options(self, **changes: Any) -> "Request":
+        return self._replace(options=dataclasses.replace(self.options, **changes))
+
+
+class About(NamedTuple):
+    """What a file says of all its images."""
+
+    version: str = UNKNOWN
+    split: str | None = None
+    class_names: tuple[str, ...] = ()
+    has_label_file: bool = False  # whether its format keeps labels in a file of their own
+    resizing: tuple[tuple[str, Any], ...] = ()  # the items of that part of an earlier record
 
 
 class Piece(NamedTuple):
-    """One encoded image, or a block of uint8 [n, H, W, C], or why an image could not be fetched."""
+    """One encoded image, or a block of decoded ones, or why an image could not be fetched."""
 
     label: str
-    data: bytes | np.ndarray | str
-    version: str = UNKNOWN
+    data: bytes | Picture | BrokenImage
+    about: About = About()
+    labels: np.ndarray | str | None = None  # int64 [n], or the name of a class
+
+
+class Place(NamedTuple):
+    """Where pieces were found."""
+
+    key: bytes  # sorts into the order of the output
+    part: Part
+    format: str
+    on_disk: Path
+    folder: str  # within the source
 
 
 @dataclass(slots=True)

@@ -1,8 +1,11 @@
 """What a file's name says: its place in the order, its split, and whether it is clutter."""
 
 import functools
+import itertools
+import os
 import re
 import unicodedata
+from pathlib import Path
 from typing import NamedTuple
 
 from flows.data.options import Size
@@ -10,7 +13,11 @@ from flows.data.splits import SPLIT_OF, WORDS
 
 _SPLIT_IN_FILE_NAME = re.compile(rf"(?<![a-z])({WORDS})(?![a-z])")
 _SPLIT_AS_FOLDER = re.compile(rf"({WORDS})[-_\dx]*")  # train2017 and valid_32x32, but not test_tube
-_ARCHIVE = re.compile(r".*\.(zip|tar|tgz|tbz2|txz)")
+_FILLER = "[abc]|set|data|images?|imgs?|split|hr|lr"
+_SPLIT_IN_FOLDER = re.compile(
+    rf"(?:.*[-_ ])?({WORDS})(?:[-_ \dx]|{_FILLER}){{0,12}}"
+)  # trainA, DIV2K_valid_HR
+_ARCHIVE = re.compile(r".*(\.(zip|tar|tgz|tbz2|txz)|lmdb)")
 # The names under which benchmark sets keep the same images at several sizes.
 _SIZE = re.compile(
     rf"(?:{WORDS})_(\d+)x(\d+)|/(\d+)x(\d+)/\d+\.\d+\.\d+/|imagenet(8|16|32|64)(?!\d)|-r(0\d|1[0-2])-s-"
@@ -22,6 +29,8 @@ _DATA_NAME = re.compile(
     r"\.(np[yz]|tar|tgz|zip|gz|bz2|xz|zst|7z|rar|parquet|tfrecords?(-\d+-of-\d+)?)$"
     r"|(data_batch_\d+|test_batch|val_data)(\.bin)?$|idx3-ubyte$"
 )
+_RAW_SUFFIX = re.compile(r"\.(dng|cr[2w3]|nef|nrw|arw|sr[2fw]|orf|rw2|raf|pef|3fr|iiq|erf|kdc|dcr|mos|x3f)$")
+_THUMBNAIL = re.compile(r"(?<![a-z])thumb(s|nails?)?(?![a-z])")
 _DIGITS = re.compile("[0-9]+")
 
 
@@ -67,6 +76,39 @@ def claims_data(basename: str) -> bool:
     return _DATA_NAME.search(basename) is not None
 
 
+def is_raw(basename: str) -> bool:
+    """A camera's RAW file. Most are TIFFs whose first image is a small preview."""
+    return _RAW_SUFFIX.search(basename) is not None
+
+
+def is_whole_split(basename: str) -> bool:
+    """x_train.npy and train_32x32.npy, but not train_0001.npy."""
+    return bool(split_of_file(basename)) and not re.search(r"(?<![x\d])\d+\.\w+$", basename)
+
+
+def is_thumbnail(name: str) -> bool:
+    return _THUMBNAIL.search(name.lower()) is not None
+
+
+def label_files(basename: str) -> list[str]:
+    """The names that the file of labels of an idx or .npy file may have."""
+    basename = without_compression(basename.lower())
+    by_word = re.sub("images?|imgs?|data", "labels", basename).replace("idx3", "idx1")
+    by_letter = re.sub("(?<![a-z0-9])x(?![a-z0-9])", "y", basename)
+    return [
+        name for name in (basename.replace(".npy", ".labels.npy"), by_word, by_letter) if name != basename
+    ]
+
+
+def split_of_source(path: Path) -> str | None:
+    """The split that a source's own name speaks of, or that of a file's folder."""
+    path = Path(os.path.abspath(path))
+    splits = {SPLIT_OF[word] for word in _SPLIT_IN_FILE_NAME.findall(path.name.lower())}
+    if path.is_dir():
+        return splits.pop() if len(splits) == 1 else part_of_folder(path.name).split
+    return None if len(splits) > 1 else part_of_file(f"{path.parent.name}/{path.name}").split
+
+
 def split_of_file(basename: str) -> str | None:
     words = _SPLIT_IN_FILE_NAME.findall(basename)
     return SPLIT_OF[words[-1]] if words else "train" if basename.startswith("data_batch_") else None
@@ -75,7 +117,8 @@ def split_of_file(basename: str) -> str | None:
 @functools.lru_cache(maxsize=256)
 def part_of_folder(folder: str) -> Part:
     """The outermost folder or archive that names a split decides: val/train/ holds pictures of trains."""
-    splits = (_split_of_folder(name) for name in folder.lower().split("/"))
+    folders = folder.lower().split("/")
+    splits = itertools.chain(map(_split_of_folder, folders), map(_split_in_folder, folders))
     return Part(next(filter(None, splits), None), _stated_size(folder.lower() + "/"))
 
 
@@ -89,6 +132,11 @@ def _split_of_folder(name: str) -> str | None:
     if match := _SPLIT_AS_FOLDER.fullmatch(name):
         return SPLIT_OF[match[1]]
     return split_of_file(name) if _ARCHIVE.fullmatch(name) else None
+
+
+def _split_in_folder(name: str) -> str | None:
+    match = _SPLIT_IN_FOLDER.fullmatch(name)
+    return SPLIT_OF[match[1]] if match and len(_SPLIT_IN_FILE_NAME.findall(name)) <= 1 else None
 
 
 def _stated_size(name: str) -> Size | None:

@@ -1,22 +1,28 @@
-"""Files of one record per image: MNIST's idx, CIFAR's binary version, TFRecords and parquet."""
+"""Files of one record per image: MNIST's idx, CIFAR's binary version, TFRecords, parquet, LMDB."""
 
+import contextlib
 import functools
 import itertools
+import json
 import math
 import os
 import re
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
-from flows.data.options import MAX_IMAGE_BYTES, MAX_PIXELS
+from flows.data.labels import LABEL_KEYS, checked_labels
+from flows.data.options import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_PIXELS
 from flows.data.provenance import CHRABASZCZ, UNKNOWN, VAN_DEN_OORD
+from flows.data.splits import SPLIT_OF, WORDS
 from flows.errors import FlowsError, unknown
-from flows.ingest.entry import Entry, Piece, Request, read_exactly, rows_per_block
+from flows.ingest.decode import image_format
+from flows.ingest.entry import About, Entry, Piece, Request, read_exactly, rows_per_block
+from flows.ingest.picture import BrokenImage, Picture, import_extra
 
 IDX_MAGIC = b"\0\0\x08\x03"  # unsigned bytes in three dimensions
 _CIFAR_PIXELS = 3 * 32 * 32
@@ -31,7 +37,8 @@ def read_idx(entry: Entry, request: Request) -> Iterator[Piece]:
     step = rows_per_block(height * width)
     for start in range(0, count, step):
         data = read_exactly(stream, min(step, count - start) * height * width)
-        yield Piece(entry.label, np.frombuffer(data, np.uint8).reshape(-1, height, width, 1))
+        images = np.frombuffer(data, np.uint8).reshape(-1, height, width, 1)
+        yield Piece(entry.label, Picture(images), About(has_label_file=True))
     if stream.read(1):
         raise ValueError("it is longer than its header says")
 
@@ -58,8 +65,9 @@ def read_cifar(entry: Entry, request: Request) -> Iterator[Piece]:
     while data := stream.read(rows_per_block(record_bytes) * record_bytes):
         if len(data) % record_bytes or not _labels_fit(data, classes):
             raise ValueError("it is not made of whole CIFAR records")
-        planes = np.frombuffer(data, np.uint8).reshape(-1, record_bytes)[:, len(classes) :]
-        yield Piece(entry.label, planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+        rows = np.frombuffer(data, np.uint8).reshape(-1, record_bytes)
+        images = rows[:, len(classes) :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        yield Piece(entry.label, Picture(images), labels=rows[:, len(classes) - 1].astype(np.int64))
 
 
 # As much of tf.train.Example as images need.
@@ -102,7 +110,7 @@ def read_tfrecords(entry: Entry, request: Request) -> Iterator[Piece]:
     """A record is: length (uint64), its checksum, a serialised `tf.train.Example`, its checksum."""
     path = os.path.abspath(entry.label).lower()
     version = next((version for name, version in _VERSIONS.items() if re.search(name, path)), UNKNOWN)
-    stream = entry.stream()
+    stream, about = entry.stream(), About(version)
     for number in itertools.count():
         if not (header := stream.read(12)):
             return
@@ -113,54 +121,70 @@ def read_tfrecords(entry: Entry, request: Request) -> Iterator[Piece]:
             raise FlowsError(f"{label} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
         record = read_exactly(stream, size)
         if read_exactly(stream, 4) != _checksum(record):
-            yield Piece(label, "is damaged (it fails its checksum)", version)
-        elif (image := _example_image(record, request.options.array_key)) is not None:
-            yield Piece(label, image, version)
+            yield Piece(label, BrokenImage("is damaged (it fails its checksum)"), about)
+            continue
+        features = _features(record)
+        if (image := _example_image(features, label, request)) is not None:
+            key = _label_column([key for key, feature in features.items() if feature.ints.value])
+            values = features[key].ints.value if key and request.options.labels else None
+            yield Piece(label, image, about, None if values is None else checked_labels(values, 1, label))
         elif number == 0:
             return  # records of something else
         else:
-            yield Piece(label, "holds no image", version)
+            yield Piece(label, BrokenImage("holds no image"), about)
 
 
-def _example_image(record: bytes, key: str | None) -> bytes | np.ndarray | str | None:
+def _features(record: bytes) -> dict[str, Any]:
     try:
-        features = {item.key: item.value for item in _example_type().FromString(record).features.items}
+        return {item.key: item.value for item in _example_type().FromString(record).features.items}
     except message.DecodeError:
-        return None
+        return {}
+
+
+def _label_column(keys: list[str]) -> str | None:
+    return next((key for key in LABEL_KEYS if key in keys), None)
+
+
+def _example_image(
+    features: dict[str, Any], label: str, request: Request
+) -> bytes | Picture | BrokenImage | None:
+    key, layout = request.options.array_key, request.options.layout
     strings = {name: feature.strings.value[0] for name, feature in features.items() if feature.strings.value}
-    if key is None and "data" in strings and "shape" in features:
-        shape = tuple(features["shape"].ints.value)
-        if (
-            len(shape) != 3
-            or min(shape) < 1
-            or shape[2] not in (1, 3)
-            or math.prod(shape) != len(strings["data"])
-        ):
-            return f"has shape {shape} and {len(strings['data']):,} bytes, so is not uint8 [H, W, 1 or 3]"
-        return np.frombuffer(strings["data"], np.uint8).reshape(1, *shape)
-    return strings.get(key) if key else strings.get("image", strings.get("image/encoded"))
+    if key not in (None, "data") or "data" not in strings or "shape" not in features:
+        return strings.get(key) if key else strings.get("image", strings.get("image/encoded"))
+    shape, data = tuple(features["shape"].ints.value), strings["data"]
+    if len(shape) not in (2, 3) or min(shape) < 1 or math.prod(shape) != len(data):
+        return BrokenImage(f"has shape {shape} and {len(data):,} bytes, so is not a uint8 image")
+    image = np.frombuffer(data, np.uint8).reshape(shape)
+    if image.ndim == 2:
+        return Picture(image[None, ..., None])
+    # Glow stores channels last; FFHQ and CelebA-HQ, first.
+    layout = layout or ("nhwc" if shape[2] in (1, 3) else "nchw" if shape[0] in (1, 3) else None)
+    image = image.transpose(1, 2, 0) if layout == "nchw" else image
+    if layout not in ("nhwc", "nchw") or image.shape[2] > MAX_CHANNELS:
+        raise FlowsError(f"{label} has shape {shape}: say where its channels are, with --layout nhwc or nchw")
+    return Picture(image[None])
 
 
 PARQUET_MAGIC = b"PAR1"
 
 
 def read_parquet(entry: Entry, request: Request) -> Iterator[Piece]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise FlowsError(f"{entry.label} is parquet, which needs: pip install 'flowbits[parquet]'") from error
-
+    """Hugging Face's form: one column holds structs whose `bytes` are an encoded image."""
+    arrow, parquet = (
+        import_extra(name, "parquet", f"{entry.label}, a parquet file,")
+        for name in ("pyarrow", "pyarrow.parquet")
+    )
     with entry.on_disk(request.scratch) as file:
         try:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            structs = [field for field in table.schema_arrow if pyarrow.types.is_struct(field.type)]
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            structs = [field for field in table.schema_arrow if arrow.types.is_struct(field.type)]
             columns = [field.name for field in structs if field.type.get_field_index("bytes") >= 0]
             if columns:
-                yield from _parquet_images(
-                    table, _choose_column(columns, request.options.array_key, entry.label), entry
-                )
-        except pyarrow.ArrowException as error:
+                column = _choose_column(columns, request.options.array_key, entry.label)
+                labels = _label_column(table.schema_arrow.names) if request.options.labels else None
+                yield from _parquet_images(table, column, labels, entry)
+        except arrow.ArrowException as error:
             raise ValueError(str(error).partition("\n")[0]) from error
 
 
@@ -174,14 +198,65 @@ def _choose_column(columns: list[str], wanted: str | None, label: str) -> str:
     return wanted or columns[0]
 
 
-def _parquet_images(table: Any, column: str, entry: Entry) -> Iterator[Piece]:
-    row = 0
+def _parquet_images(table: Any, column: str, labels: str | None, entry: Entry) -> Iterator[Piece]:
+    about, numbers = About(), itertools.count()
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        features = json.loads(table.schema_arrow.metadata[b"huggingface"])["info"]["features"]
+        about = About(class_names=tuple(map(str, features[labels]["names"])))
+    columns = [column, labels] if labels else [column]
     for group in range(table.num_row_groups):
         entry.budget.spend(table.metadata.row_group(group).total_byte_size)
-        for batch in table.iter_batches(64, row_groups=[group], columns=[column], use_threads=False):
-            for cell in batch.column(0).to_pylist():
-                data = cell and cell["bytes"]
+        for batch in table.iter_batches(64, row_groups=[group], columns=columns, use_threads=False):
+            for row in batch.to_pylist():
+                label, data = f"{entry.label}, row {next(numbers)}", row[column] and row[column]["bytes"]
+                own = row.get(labels)
+                if labels and not isinstance(own, str):
+                    own = checked_labels([own], 1, label)
                 yield Piece(
-                    f"{entry.label}, row {row}", data if isinstance(data, bytes) else "holds no image"
+                    label, data if isinstance(data, bytes) else BrokenImage("holds no image"), about, own
                 )
-                row += 1
+
+
+_LMDB_BYTES = 32 << 20
+
+
+def is_lmdb(entry: Entry) -> bool:
+    return entry.head[16:20] == b"\xde\xc0\xef\xbe"
+
+
+def read_lmdb(entry: Entry, request: Request) -> Iterator[Piece]:
+    """LSUN's form: each value is an encoded image, and the folder is named for its class."""
+    lmdb = import_extra("lmdb", "lmdb", f"{entry.label}, an LMDB database,")
+    folder = os.path.basename(os.path.dirname(os.path.abspath(entry.label)))
+    named = re.fullmatch(rf"(.+)_({WORDS})_lmdb", folder)
+    about = About(split=SPLIT_OF[named[2]] if named else None)
+    with entry.on_disk(request.scratch) as file:
+        try:
+            values = _lmdb_values(lmdb, file)
+            first = list(itertools.islice(values, 16))
+            if any(image_format(value) for _, value in first):
+                for key, value in itertools.chain(first, values):
+                    label = f"{entry.label}, key {key[:80].decode('latin-1')}"
+                    yield Piece(label, value, about, named[1] if named else None)
+        except lmdb.Error as error:
+            raise ValueError(error) from error
+
+
+def _lmdb_values(lmdb: Any, file: IO[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    """All but the notes, such as a count. It is opened anew every so often, to let go of the pages read."""
+    start, is_done = b"", False
+    while not is_done:
+        with lmdb.open(f"/dev/fd/{file.fileno()}", subdir=False, readonly=True, lock=False) as database:
+            if (database.info()["last_pgno"] + 1) * database.stat()["psize"] > os.fstat(
+                file.fileno()
+            ).st_size:
+                raise EOFError("pages are missing")  # reading one would be SIGBUS
+            with database.begin() as transaction:
+                cursor, left, is_done = transaction.cursor(), _LMDB_BYTES, True
+                for key, value in cursor if cursor.set_range(start) else ():
+                    if left < 0:
+                        start, is_done = key, False
+                        break
+                    left -= len(value)
+                    if image_format(value) or not (key.startswith(b"__") or 0 < len(value) < 32):
+                        yield key, value

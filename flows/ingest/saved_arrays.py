@@ -1,27 +1,38 @@
-"""Arrays saved from Python: .npy, .npz and pickles, among them CIFAR's and Chrabaszcz's batches."""
+"""Saved arrays: .npy, .npz, HDF5, MATLAB's files, and pickles such as CIFAR's and Chrabaszcz's batches."""
 
-import dataclasses
 import logging
+import math
 import re
+import tempfile
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from flows.data import arrays
 from flows.data.arrays import Header
-from flows.data.options import PixelOptions
-from flows.data.provenance import CHRABASZCZ, UNKNOWN, version_of
+from flows.data.labels import checked_labels, labels_key, labels_path, npz_labels
+from flows.data.options import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_PIXELS, PixelOptions
+from flows.data.provenance import CHRABASZCZ, beside
+from flows.data.splits import split_of_key
 from flows.data.store import ImageSet
 from flows.errors import FlowsError
-from flows.ingest.entry import Entry, Piece, Request, rows_per_block
+from flows.ingest import names
+from flows.ingest.entry import About, Entry, Piece, Request, rows_per_block
+from flows.ingest.picture import Picture, check_size, import_extra
 from flows.ingest.unpickle import ForeignObject, load_arrays
 
 log = logging.getLogger("flows")
 
+Headers = Mapping[str, Header]
+
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _CHRABASZCZ_NAME = re.compile(r"(train_data_batch_\d+|val_data)(\.\w+)?")
 _BATCH_NAME = re.compile(r".*(data_batch_\d+|test_batch|val_data)(\.\w+)?")
+_FEW = 16  # so many along an axis are as likely to be channels as images
+_NOT_AN_ARRAY = Header((), False, np.dtype(object))
 
 
 def is_pickle(entry: Entry) -> bool:
@@ -29,21 +40,36 @@ def is_pickle(entry: Entry) -> bool:
     return re.match(binary_or_text, entry.head) is not None
 
 
+def is_hdf5(entry: Entry) -> bool:
+    return any(entry.head.startswith(_HDF5_MAGIC, start) for start in (0, 512, 1024, 2048))
+
+
+def is_matlab(entry: Entry) -> bool:
+    return entry.head.startswith(b"MATLAB 5.0 MAT-file")
+
+
 def read_npy(entry: Entry, request: Request) -> Iterator[Piece]:
     with entry.on_disk(request.scratch) as file:
         header = arrays.read_header(file, entry.label)
-        if entry.given or _holds_images(header, request):
+        if entry.given or _holds_images(header, entry, request):
             array = arrays.map_array(file, header, entry.label)
-            yield from _blocks(array, entry.label, request.options, path=entry.path)
+            yield from _pieces(array, entry, request, About(has_label_file=True), path=entry.path)
 
 
 def read_npz(entry: Entry, request: Request) -> Iterator[Piece]:
     with entry.on_disk(request.scratch) as file, zipfile.ZipFile(file) as archive:
         headers = arrays.npz_headers(archive, entry.label)
-        if key := _choose(headers, headers, entry, request):
+        if key := _choose(headers, entry, request):
             with arrays.at_member(file, archive, key, entry.budget, request.scratch) as member:
                 array = arrays.map_array(member, arrays.read_header(member, entry.label), entry.label)
-            yield from _named_blocks(array, key, headers, entry, request)
+            yield from _keyed_pieces(
+                array,
+                key,
+                headers,
+                entry,
+                request,
+                lambda count: npz_labels(archive, key, count, entry.label),
+            )
             if archive.getinfo(f"{key}.npy").compress_type == zipfile.ZIP_STORED:
                 with archive.open(f"{key}.npy") as member:  # it was mapped, so its checksum is still unread
                     while member.read(1 << 20):
@@ -61,54 +87,209 @@ def read_pickle(entry: Entry, request: Request) -> Iterator[Piece]:
             ) from None
         log.warning("%s", problem)
         return
-    found = {key: array for key, array in items.items() if array is not None}
-    headers = {key: Header(array.shape, False, array.dtype) for key, array in found.items()}
-    if key := _choose(headers, items, entry, request):
-        yield from _named_blocks(found[key], key, items, entry, request)
+    headers = {
+        key: _NOT_AN_ARRAY if a is None else Header(a.shape, False, a.dtype) for key, a in items.items()
+    }
+    yield from _of_named_arrays(headers, items.get, entry, request)
 
 
-def _holds_images(header: Header, request: Request) -> bool:
+def read_hdf5(entry: Entry, request: Request) -> Iterator[Piece]:
+    h5py = import_extra("h5py", "hdf5", f"{entry.label}, an HDF5 file,")
+    is_matlab = entry.head.startswith(b"MATLAB")  # since version 7.3; it stores the axes in reverse
+    headers = {}
+
+    def note(key: str, item: Any) -> None:  # links to other files are not visited
+        if isinstance(item, h5py.Dataset) and item.shape and not key.startswith("#refs#"):
+            headers[key] = Header(item.shape[::-1] if is_matlab else item.shape, False, item.dtype)
+
+    def load(key: str) -> np.ndarray:
+        if root[key].external or root[key].is_virtual:
+            raise FlowsError(f"{entry.label} keeps {key} in other files: give those, or copy it into one")
+        entry.budget.spend(headers[key].nbytes)
+        array = _mapped_copy(root[key], f"{entry.label}: {key}", request.scratch)
+        return array.T if is_matlab else array
+
+    with entry.on_disk(request.scratch) as file, h5py.File(file, "r") as root:
+        root.visititems(note)
+        yield from _of_named_arrays(headers, load, entry, request, is_matlab)
+
+
+def _mapped_copy(dataset: Any, name: str, scratch: Path) -> np.ndarray:
+    """Read in whole chunks, which are unpacked once, whatever the order in which rows are needed later."""
+    header, chunk = Header(dataset.shape, False, dataset.dtype), dataset.chunks or (1,)
+    row_bytes = max(1, header.nbytes // max(1, len(dataset)))
+    if max(row_bytes, math.prod(chunk) * dataset.dtype.itemsize) > MAX_IMAGE_BYTES:
+        raise FlowsError(f"{name} has rows or chunks past the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+    if header.dtype.kind not in "biuf" or not header.nbytes:
+        return np.empty(0, header.dtype)
+    step = min(chunk[0] * rows_per_block(chunk[0] * row_bytes), max(1, MAX_IMAGE_BYTES // 2 // row_bytes))
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        for start in range(0, len(dataset), step):
+            file.write(dataset[start : start + step].data)
+        file.seek(0)
+        return arrays.map_array(file, header, name)
+
+
+def read_matlab(entry: Entry, request: Request) -> Iterator[Piece]:
+    import scipy.io
+
+    def load(key: str) -> np.ndarray:
+        entry.budget.spend(headers[key].nbytes)
+        return scipy.io.loadmat(file, variable_names=[key])[key]
+
+    with entry.on_disk(request.scratch) as file:
+        try:
+            headers = {
+                key: Header(shape, False, np.dtype(kind.replace("logical", "bool")))
+                for key, shape, kind in scipy.io.whosmat(file)
+                if re.fullmatch(r"u?int\d+|single|double|logical", kind)
+            }
+            yield from _of_named_arrays(headers, load, entry, request, is_matlab=True)
+        except (scipy.io.matlab.MatReadError, TypeError, IndexError) as error:
+            raise ValueError(error) from error
+
+
+def _holds_images(header: Header, entry: Entry, request: Request) -> bool:
     """Flat rows that merely lie among other files are more often labels or features."""
+    if len(header.shape) == 2 and header.dtype.kind in "biuf" and _one_image(header.shape, entry, request):
+        return True
     return header.could_be_images and (len(header.shape) > 2 or request.options.layout is not None)
 
 
-def _is_batch(keys: Collection[str]) -> bool:
-    return "data" in keys and ("labels" in keys or "fine_labels" in keys)
+def _is_batch(headers: Headers) -> bool:
+    return "data" in headers and ("labels" in headers or "fine_labels" in headers)
 
 
-def _choose(headers: dict[str, Header], keys: Collection[str], entry: Entry, request: Request) -> str | None:
-    wanted = request.options.array_key
-    if wanted is None and _is_batch(keys) and "data" in headers:
+def _choose(headers: Headers, entry: Entry, request: Request) -> str | None:
+    wanted, numeric = request.options.array_key, {k: h for k, h in headers.items() if h.dtype.kind in "biuf"}
+    if wanted is None and _is_batch(headers) and "data" in numeric:
         return "data"
-    if any(h.could_be_images if entry.given else _holds_images(h, request) for h in headers.values()):
-        return arrays.choose_key(headers, entry.label, request.split, wanted)
+    if any((entry.given and h.could_be_images) or _holds_images(h, entry, request) for h in numeric.values()):
+        return arrays.choose_key(numeric, entry.label, request.split, wanted)
     return None
 
 
-def _named_blocks(
-    array: np.ndarray, key: str, keys: Collection[str], entry: Entry, request: Request
+def _of_named_arrays(
+    headers: Headers, load: Callable[[str], Any], entry: Entry, request: Request, is_matlab: bool = False
 ) -> Iterator[Piece]:
-    options, version = request.options, UNKNOWN
-    if key == "data" and _is_batch(keys) and array.ndim == 2:  # planar rows, as CIFAR's and Chrabaszcz's are
-        options = dataclasses.replace(options, layout=options.layout or "nchw")
-        if array.dtype == np.uint8:
-            options = dataclasses.replace(options, pixel_range=options.pixel_range or "8bit")
-        is_cifar = "batch_label" in keys or "filenames" in keys
-        if not is_cifar and ("mean" in keys or _CHRABASZCZ_NAME.fullmatch(entry.basename)):
-            version = CHRABASZCZ
-    return _blocks(array, entry.label, options, version)
+    if (key := _choose(headers, entry, request)) is None:
+        return
+    array, layout = load(key), request.options.layout
+
+    def labels(count: int) -> np.ndarray | None:
+        if (name := labels_key(headers, key, entry.label)) is None:
+            return None
+        found = checked_labels(load(name), count, f"{entry.label}: {name}")
+        is_svhn = is_matlab and (key, name, array.shape[:3]) == ("X", "y", (32, 32, 3))
+        return found % 10 if is_svhn and 1 <= found.min() <= found.max() <= 10 else found  # its 10 is the 0
+
+    if is_matlab and layout is None:
+        request = request.with_options(layout=_matlab_layout(array.shape, entry.label))
+    yield from _keyed_pieces(array, key, headers, entry, request, labels)
 
 
-def _blocks(
-    array: np.ndarray, label: str, options: PixelOptions, version: str = UNKNOWN, path: Path | None = None
+def _matlab_layout(shape: tuple[int, ...], name: str) -> str | None:
+    """MATLAB's images are H x W x C x N or H x W x N, but a file saved from Python keeps Python's order."""
+    if len(shape) == 4 and shape[2] in (1, 3) and (shape[3] not in (1, 3) or shape[0] == shape[1]):
+        return "hwcn"
+    if len(shape) != 3 or shape[2] in (1, 3) or shape[0] != shape[1] == shape[2]:
+        return None
+    if shape[0] == shape[1] != shape[2]:
+        return "hwcn"
+    raise FlowsError(
+        f"{name} has shape {shape}: pass --layout hwcn if the last axis counts the images, or nhw"
+    )
+
+
+def _keyed_pieces(
+    array: np.ndarray,
+    key: str,
+    headers: Headers,
+    entry: Entry,
+    request: Request,
+    read_labels: Callable[[int], np.ndarray | None],
 ) -> Iterator[Piece]:
-    images = ImageSet(array, options, path, name=label)
-    if images.shape[2] not in (1, 3):
-        raise FlowsError(f"{label} has {images.shape[2]} channels: save 1 (grey) or 3 (RGB)")
-    if path:  # a file that was prepared before passes on its version
-        version = version_of(images.identity())
+    about, options = About(split=split_of_key(key)), request.options
+    if key == "data" and _is_batch(headers) and array.ndim == 2:  # planar rows, as in CIFAR and Chrabaszcz's
+        pixel_range = options.pixel_range or ("8bit" if array.dtype == np.uint8 else None)
+        request = request.with_options(layout=options.layout or "nchw", pixel_range=pixel_range)
+        is_cifar = "batch_label" in headers or "filenames" in headers
+        if not is_cifar and ("mean" in headers or _CHRABASZCZ_NAME.fullmatch(entry.basename)):
+            about = about._replace(version=CHRABASZCZ)
+
+    def labels(count: int) -> np.ndarray | None:
+        found = read_labels(count)
+        if found is not None and about.version == CHRABASZCZ and found.min() >= 1:
+            return found - 1  # he counts from 1
+        return found
+
+    return _pieces(array, entry, request, about, labels)
+
+
+def _one_image(shape: tuple[int, ...], entry: Entry, request: Request) -> tuple[int, ...] | None:
+    """The axes (H, W, and C if it has one) of an array that is one image, and not a stack or flat rows."""
+    layout = request.options.layout
+    is_one_of_many = (request.has_several or not entry.given) and not names.is_whole_split(entry.basename)
+    if len(shape) == 2:
+        is_flat = arrays.flat_shape(shape[1]) and (layout or shape[0] != shape[1])
+        is_wanted = request.is_last_resort or (entry.given and is_one_of_many)
+        return (0, 1) if layout == "nhw" or (is_wanted and not is_flat and min(shape) >= 4) else None
+    if len(shape) != 3 or layout in ("nhw", "hwcn"):
+        return None
+    first, middle, last = shape
+    most = MAX_CHANNELS if is_one_of_many else _FEW
+    if layout == "nchw":
+        return (1, 2, 0) if first <= most else None
+    if last in (1, 3) or (layout == "nhwc" and last <= most and (last != middle or last <= 4)):
+        return 0, 1, 2
+    if layout is None and (1 < first <= _FEW or (last <= _FEW and last != middle)):
+        doubt = (
+            f"{entry.label} has shape {shape}, which may be {first} grey images (--layout nhw) or one image "
+            "with its channels first (--layout nchw) or last (--layout nhwc)"
+        )
+        if is_one_of_many:
+            raise FlowsError(f"{doubt}: pass one of these")
+        if first == 3:
+            log.warning("%s; it is read as grey images", doubt)
+    return None
+
+
+def _pieces(
+    array: np.ndarray,
+    entry: Entry,
+    request: Request,
+    about: About,
+    read_labels: Callable[[int], np.ndarray | None] = lambda count: None,
+    path: Path | None = None,
+) -> Iterator[Piece]:
+    layout: Any = request.options.layout
+    if array.size and (axes := _one_image(array.shape, entry, request)):
+        image = np.atleast_3d(array.transpose(axes))
+        check_size(*image.shape)
+        own = read_labels(1) if request.options.labels else None
+        yield Piece(
+            entry.label, Picture(np.array(image[None]), None), about._replace(has_label_file=False), own
+        )
+        return
+    if layout in ("nhw", "hwcn"):
+        if array.ndim not in (3, 3 + (layout == "hwcn")):
+            raise FlowsError(f"{entry.label} has shape {array.shape}, which does not fit --layout {layout}")
+        array, layout = np.moveaxis(array, -1, 0) if layout == "hwcn" else array, "nhwc"
+    if array[:1].size > 4 * MAX_PIXELS:
+        raise FlowsError(
+            f"{entry.label} has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels an image"
+        )
+    images = ImageSet(array, PixelOptions(request.options.pixel_range, layout), path, name=entry.label)
+    labels = None
+    if request.options.labels:
+        labels = images.labels() if path and beside(path, labels_path) else read_labels(len(images))
+    if record := images.record:  # a file that was prepared before passes on what is known of it
+        resizing, class_names = record.get("resizing") or {}, tuple(images.class_names or ())
+        about = about._replace(
+            version=record["version"], resizing=tuple(resizing.items()), class_names=class_names
+        )
     step = rows_per_block(array[0].nbytes)
-    arrays.advise(array, "MADV_SEQUENTIAL")
     for start in range(0, len(images), step):
-        arrays.advise(array, "MADV_DONTNEED")  # or every page that was read would count as our memory
-        yield Piece(label, images.read(np.arange(start, min(start + step, len(images)))), version)
+        rows = np.arange(start, min(start + step, len(images)))
+        picture = Picture(images.read(rows), is_settled=True)
+        yield Piece(entry.label, picture, about, None if labels is None else labels[rows])

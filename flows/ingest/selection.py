@@ -1,11 +1,14 @@
 """Which parts of a source to take, when it holds several splits or the same images at several sizes."""
 
 import logging
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from flows.data.options import Size, show_shape
 from flows.data.splits import STANDS_FOR
-from flows.errors import FlowsError
+from flows.errors import FlowsError, file_errors
+from flows.ingest import names
 from flows.ingest.names import Part
 
 log = logging.getLogger("flows")
@@ -14,10 +17,26 @@ log = logging.getLogger("flows")
 class Selection:
     """Sources are read once, so `wants` rules out what it can early, and `chosen` decides at the end."""
 
-    def __init__(self, split: str | None, size: Size | None, may_resize: bool):
-        self._split, self._size, self._may_resize = split, size, may_resize
+    def __init__(self, sources: Sequence[Path], split: str | None, size: Size | None, is_published: bool):
+        """A published set is never resized, and its count shows whether the split is right."""
+        self._split, self._size, self._may_resize = split, size, not is_published
+        self._named = {split} if is_published else set(map(names.split_of_source, sources))
+        self._listed = _partition_list(sources) if split in STANDS_FOR else {}
         self._splits: dict[str | None, str] = {}  # each with a file that shows it
         self._sizes: dict[Size | None, str] = {}
+
+    def part_of_image(self, name: str) -> Part:
+        folder, _, basename = name.rpartition("/")
+        part = names.part_of_folder(folder)
+        if self._listed:
+            return part._replace(split=self._listed.get(basename.rpartition(".")[0], part.split))
+        return part
+
+    @property
+    def reference(self) -> str | None:
+        """The split whose class folders number the classes, if the source has several."""
+        splits = [split for split in STANDS_FOR if split in self._splits]
+        return splits[0] if len(splits) > 1 else None
 
     def wants(self, part: Part, label: str) -> bool:
         self._splits.setdefault(part.split, label)
@@ -47,20 +66,27 @@ class Selection:
         return "train" in self._splits and ("valid" in self._splits or "test" in self._splits)
 
     def _chosen_splits(self) -> set[str | None]:
-        if self._split not in STANDS_FOR or not any(self._splits):
+        if self._split not in STANDS_FOR or not self._splits:
             return set(self._splits)
-        found = self._found_split()
-        if found is None:
-            name, label = next(item for item in self._splits.items() if item[0])
+        found, marked = self._found_split(), [split for split in self._splits if split]
+        if marked and found is None:
             raise FlowsError(
-                f"the source has no {self._split} split, only {name} ({label}): "
+                f"the source has no {self._split} split, only {marked[0]} ({self._splits[marked[0]]}): "
                 "add the right files, or drop --split to take these"
             )
-        if not self._has_both_splits():  # so the name may be chance: a class of trains among cars and boats
-            return {found, None}
-        if None in self._splits:
+        if None not in self._splits:
+            return {found}
+        if len(marked) > 1:
             log.warning("leaving out files that name no split, such as %s", self._splits[None])
-        return {found}
+            return {found}
+        if self._named <= set(STANDS_FOR[self._split]):  # the sources' own names say that they are this split
+            return {found, None}
+        # One such name among others may be chance: a class of trains among cars and boats.
+        raise FlowsError(
+            f"--split {self._split} cannot be honoured: nothing marks {names.printable(self._splits[None])} "
+            "as part of that split. Give the files of the split as the sources and drop --split, or make a "
+            "validation file with --set-aside"
+        )
 
     def _chosen_sizes(self) -> set[Size | None]:
         stated = sorted(size for size in self._sizes if size)
@@ -74,3 +100,17 @@ class Selection:
                 f"({self._sizes[stated[0]]}): pass such a --size, or give the files of one size only"
             )
         return set(self._sizes)
+
+
+def _partition_list(sources: Sequence[Path]) -> dict[str, str]:
+    """The split of each image by its stem, from CelebA's list: a source, or in or beside one."""
+    pattern = "list_eval_partition.[tc][xs][tv]"
+    lists = [source for source in sources if source.match(pattern)]
+    for folder in dict.fromkeys(place for source in sources for place in (source, source.parent)):
+        lists = lists or sorted([*folder.glob(pattern), *folder.glob(f"Eval/{pattern}")])
+    if not lists:
+        return {}
+    with file_errors("read", lists[0]):
+        text = lists[0].read_text("utf-8-sig", "replace")
+    rows = re.findall(r"(?m)^\"?([^\n\",]+)\.\w+\"?[ \t,]+([012])\s*$", text)
+    return {stem: ("train", "valid", "test")[int(number)] for stem, number in rows}

@@ -153,13 +153,26 @@ class _Unpickler(pickle._Unpickler):  # the Python implementation, whose opcodes
     }
 
 
+def _as_array(key: str, item: Any) -> np.ndarray | None:
+    if isinstance(item, PickledArray):
+        return item.build()
+    if not isinstance(item, list) or not re.search("label|target|^y", key):
+        return None
+    values = [value.build() if isinstance(value, PickledArray) else value for value in item]
+    if all(isinstance(value, str | bytes) for value in values):
+        return np.array(list(map(_text, values)), object)
+    is_flat = all(isinstance(value, int | float) or getattr(value, "shape", None) == () for value in values)
+    return np.array(values) if is_flat else None
+
+
 def load_arrays(stream: IO[bytes], scratch: Path) -> dict[str, np.ndarray | None]:
-    """The items of a pickled dict, or a lone array as "array". Values that are not arrays come as None."""
+    """The items of a pickled dict, or a lone array as "array". Lists of labels count as arrays; all else
+    comes as None."""
     try:
         value = _Unpickler(stream, scratch).load()
         items = value if isinstance(value, dict) else {"array": value}
         return {
-            _text(key): item.build() if isinstance(item, PickledArray) else None
+            _text(key): _as_array(_text(key), item)
             for key, item in items.items()
             if isinstance(key, str | bytes)
         }

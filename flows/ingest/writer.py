@@ -15,12 +15,13 @@ import sqlite3
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from flows.data.labels import labels_path
 from flows.data.options import Shape
-from flows.data.provenance import fingerprint, record_path, sample_rows
+from flows.data.provenance import Record, checksum, digest, fingerprint, record_path, sample_rows
 from flows.files import atomic
 from flows.ingest.convert import with_channels
 from flows.ingest.entry import BLOCK_BYTES
@@ -30,20 +31,29 @@ class Stage:
     def __init__(self, folder: Path):
         self._pixels = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._index = sqlite3.connect("")
-        self._index.execute("CREATE TABLE runs (key BLOB, start INT, size INT, channels INT, part INT)")
+        self._index.execute(
+            "CREATE TABLE runs (key BLOB, start INT, size INT, channels INT, part INT, codes BLOB)"
+        )
 
     def close(self) -> None:
         self._index.close()
         self._pixels.close()
 
-    def add(self, images: np.ndarray, runs: Sequence[tuple[bytes, int]], part: int) -> None:
-        """Keep `images` [n, H, W, C], which are `runs` of (sort key, count) one after another."""
+    def add(self, images: np.ndarray, runs: Sequence[tuple[bytes, int, bytes]], part: int) -> None:
+        """Keep `images` [n, H, W, C], which are `runs` of (sort key, count, label codes) in turn."""
         rows, start, row_bytes = [], self._pixels.tell(), images[0].size
-        for key, count in runs:
-            rows.append((key, start, count * row_bytes, images.shape[3], part))
+        for key, count, codes in runs:
+            rows.append((key, start, count * row_bytes, images.shape[3], part, codes))
             start += count * row_bytes
         self._pixels.write(np.ascontiguousarray(images).data)
-        self._index.executemany("INSERT INTO runs VALUES (?, ?, ?, ?, ?)", rows)
+        self._index.executemany("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def codes(self, parts: Collection[int]) -> np.ndarray:
+        """The label codes of these parts, int64, in the order of `blocks`."""
+        data = bytearray()
+        for codes, part in self._index.execute("SELECT codes, part FROM runs ORDER BY key, start"):
+            data += codes * (part in parts)
+        return np.frombuffer(data, np.int64)
 
     def blocks(self, parts: Collection[int], shape: Shape) -> Iterator[np.ndarray]:
         """The images of these parts as blocks [n, *shape]: by key, and as they were added where keys tie."""
@@ -66,12 +76,9 @@ class Stage:
             yield np.frombuffer(block, np.uint8).reshape(-1, *shape)
 
 
-Record = dict[str, Any]
-
-
 class Output(NamedTuple):
     path: Path
-    rows: int
+    rows: np.ndarray  # for each image, whether it goes here
     record: Record  # all but what the writing itself finds out
 
 
@@ -101,36 +108,56 @@ class _ArrayWriter:
         }
 
 
-def _held_out(total: int, wanted: int, seed: int) -> Iterator[bool]:
-    """For each of `total` rows, whether it is one of `wanted` drawn at random (selection sampling)."""
+def draw_aside(blocks: Iterable[np.ndarray], wanted: int, seed: int) -> np.ndarray:
+    """For each image, whether it is among `wanted` drawn at random, or as nearly so many as can be while
+    equal images stay together. This is selection sampling, in which an image stands for all its copies."""
+    checksums = np.fromiter((checksum(image) for block in blocks for image in block), np.uint64)
+    _, first, group_of, sizes = np.unique(
+        checksums, return_index=True, return_inverse=True, return_counts=True
+    )
     uniform = random.Random(seed).random  # whose sequence Python promises to keep
-    for left in range(total, 0, -1):
-        taken = uniform() * left < wanted
-        wanted -= taken
-        yield taken
+    taken, left = np.zeros(len(sizes), bool), len(checksums)
+    for group in np.argsort(first):
+        size = int(sizes[group])
+        if uniform() * left < wanted and size <= wanted:
+            taken[group], wanted = True, wanted - size
+        left -= size
+    for group in np.flatnonzero(~taken) if wanted else ():  # in the order of checksums, which is random
+        if sizes[group] <= wanted:
+            taken[group], wanted = True, wanted - sizes[group]
+    if not taken.any():
+        taken[sizes.argmin()] = True
+    return taken[group_of]
 
 
 def write_outputs(
-    blocks: Iterable[np.ndarray], shape: Shape, outputs: list[Output], seed: int
+    blocks: Iterable[np.ndarray], shape: Shape, outputs: list[Output], labels: np.ndarray | None
 ) -> dict[Path, Record]:
-    """Deal the rows to one output, or at random to two. No file appears until all are complete."""
-    counts = [output.rows for output in outputs]
-    to_second = _held_out(sum(counts), sum(counts[1:]), seed)
-    records = {}
+    """Deal the rows to the outputs. No file appears until all are complete."""
+    records, start = {}, 0
     with contextlib.ExitStack() as stack:
-        writers = []
-        for path, count, _ in outputs:
+
+        def create(path: Path) -> IO[bytes]:
             for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):  # of a killed run
                 leftover.unlink(missing_ok=True)
-            file = stack.enter_context(open(stack.enter_context(atomic(path)), "wb"))
-            writers.append(_ArrayWriter(file, count, shape))
+            return stack.enter_context(open(stack.enter_context(atomic(path)), "wb"))
+
+        # Files appear in the reverse order, so no labels ever lie beside other images than their own.
+        label_files = [create(labels_path(output.path)) for output in outputs if labels is not None]
+        writers = [_ArrayWriter(create(path), int(rows.sum()), shape) for path, rows, _ in outputs]
         for block in blocks:
-            second = np.fromiter(to_second, bool, len(block))
-            for writer, rows in zip(writers, (~second, second), strict=False):
-                if rows.any():
+            for writer, output in zip(writers, outputs, strict=True):
+                if (rows := output.rows[start : start + len(block)]).any():
                     writer.write(block[rows])
-        for writer, (path, _, record) in zip(writers, outputs, strict=True):
-            records[path] = record | writer.finish()
-            partial = stack.enter_context(atomic(record_path(path)))
-            partial.write_text(json.dumps(records[path], indent=2) + "\n", encoding="utf-8")
+            start += len(block)
+        for number, (path, rows, record) in enumerate(outputs):
+            if labels is not None:
+                np.save(label_files[number], labels[rows])
+                label_files[number].close()
+                record = record | {"labels_digest": digest(labels[rows])}
+            records[path] = record | writers[number].finish()
+            with create(record_path(path)) as file:
+                file.write(json.dumps(records[path], indent=2).encode() + b"\n")
+        for output in outputs:
+            labels_path(output.path).unlink(missing_ok=True)
     return records

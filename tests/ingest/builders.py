@@ -94,7 +94,7 @@ def prepared(sources, **flags):
     """(images, record), written to a folder `out` beside the first source."""
     first = sources[0] if isinstance(sources, list) else sources
     out = first.parent / "out" / "images.npy"
-    record = prepare(sources, out, **flags)[out]
+    record = prepare(sources, out, overwrite=True, **flags)[out]
     return np.load(out), record
 
 

@@ -6,8 +6,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.io
 
+from flows.data.store import open_images
 from flows.errors import FlowsError
+from flows.ingest import records
 from flows.ingest.prepare import prepare
 from flows.ingest.unpickle import load_arrays
 from tests.ingest.builders import (
@@ -47,7 +50,7 @@ def test_cifar10_packed_unpacked_or_both(tmp_path, write, suffix):
     for source in (root, archive, root / "cifar", sorted((root / "cifar").iterdir())):
         for split, rows in [("train", IMAGES[:10]), ("valid", IMAGES[10:])]:
             out = tmp_path / "x.npy"
-            assert prepare(source, out, split=split)[out]["version"] == "unknown"
+            assert prepare(source, out, split=split, overwrite=True)[out]["version"] == "unknown"
             assert_same(np.load(out), rows)
     with pytest.raises(FlowsError, match="both splits.*--split train"):
         prepared(archive)
@@ -221,6 +224,12 @@ def test_tensorflow_datasets(tmp_path, write_records, name, version, compression
     assert record["version"] == version
 
 
+def test_tfrecords_with_channels_first_and_labels(tmp_path, write_records):
+    rows = [{"shape": (3, 32, 32), "data": x.tobytes(), "label": [n]} for n, x in enumerate(planar(IMAGES))]
+    assert_same(prepared(write_records(tmp_path / "faces-r05.tfrecords", rows), labels=True)[0], IMAGES)
+    assert np.load(tmp_path / "out/images.labels.npy").tolist() == list(range(12))
+
+
 def test_a_changed_byte_in_a_tfrecord_is_found(tmp_path, write_records):
     path = write_records(tmp_path / "a", [{"shape": x.shape, "data": x.tobytes()} for x in IMAGES])
     data = path.read_bytes()
@@ -247,3 +256,108 @@ def test_hugging_face_parquet(tmp_path):
     assert_same(prepared(tmp_path / "two", array_key="b")[0], IMAGES)
     with pytest.raises(FlowsError, match="cut off"):
         prepared(write_file(tmp_path / "cut", (tmp_path / "two").read_bytes()[:-99]))
+
+
+@pytest.mark.parametrize(
+    ("channels", "axes", "layout", "is_plain"),
+    [
+        (3, (0, 1, 2), None, True),
+        (3, (2, 0, 1), "nchw", False),
+        (2, (0, 1, 2), "nhwc", False),
+        (13, (2, 0, 1), "nchw", False),
+        (13, (0, 1, 2), "nhwc", False),
+        (1, None, None, True),
+    ],
+)
+def test_one_image_in_each_npy_file(tmp_path, channels, axes, layout, is_plain):
+    images = noise(5, (32, 32, channels))
+    images[0] >>= 6  # only a whole set can be too dark
+    arrays = [image.transpose(axes) if axes else image[..., 0] for image in images]
+    source = write_folder(
+        tmp_path / "s", {f"train_{n}.npy": npy(array * 1.0) for n, array in enumerate(arrays)}
+    )
+    for sources in (source, sorted(source.iterdir())):
+        out = tmp_path / "x.npy"
+        prepare(sources, out, layout=layout, overwrite=True)
+        assert_same(open_images(out, "train").read(range(5)), images)
+    if not is_plain:
+        with pytest.raises(FlowsError, match="--layout nhw.*--layout nchw"):
+            prepared(source)
+
+
+def test_stacks_of_grey_images_stay_stacks(tmp_path):
+    grey = noise(40, (8, 8, 1))
+    source = write_folder(tmp_path / "s", {"a.npy": npy(grey[:37, ..., 0]), "b.npy": npy(grey[37:, ..., 0])})
+    assert_same(prepared(source, layout="nhw")[0], grey)
+    for layout in (None, "nhwc", "nchw"):
+        assert_same(prepared(source / "a.npy", layout=layout)[0], grey[:37])
+
+
+def test_bands_are_resized_but_never_mixed_with_colour(tmp_path):
+    bands = noise(3, (4, 4, 5))
+    source = write_file(tmp_path / "a.npy", npy(bands.repeat(3, 1).repeat(3, 2)))
+    assert_same(prepared(source, layout="nhwc", size=4)[0], bands)
+    with pytest.raises(FlowsError, match="channels differ"):
+        prepared([source, write_file(tmp_path / "b.npy", npy(noise(2)))], layout="nhwc", size=4)
+    with pytest.raises(FlowsError, match="--channels cannot"):
+        prepared(source, layout="nhwc", channels=3)
+
+
+def test_hdf5(tmp_path):
+    h5py, path = pytest.importorskip("h5py"), tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
+        file.create_dataset("train/images", data=IMAGES[:9], chunks=(4, 8, 8, 1), compression="gzip")
+        file["test/images"], file["test/labels"] = IMAGES[9:].transpose(0, 3, 1, 2), [2, 0, 1]
+        file["train/labels"], file["note"] = range(9), "hello"
+        file.create_dataset("huge", (10**7, 256, 256, 3), "u1", chunks=(1, 256, 256, 3))
+        file.create_dataset("elsewhere", (1, 8, 8, 3), "u1", external=[("other.bin", 0, 192)])
+    assert_same(
+        prepared(write_zip(tmp_path / "z", {"a.h5": path.read_bytes()}), split="train")[0], IMAGES[:9]
+    )
+    assert_same(prepared(path, split="valid", labels=True)[0], IMAGES[9:])
+    assert np.load(tmp_path / "out/images.labels.npy").tolist() == [2, 0, 1]
+    stray = write_folder(tmp_path / "s", {"0.png": encode(IMAGES[0]), "weights.h5": path.read_bytes()})
+    assert_same(prepared(stray)[0], IMAGES[:1])
+    for key, message in [(None, "--split or --array-key"), ("huge", "limit"), ("elsewhere", "other files")]:
+        with pytest.raises(FlowsError, match=message):
+            prepared(path, array_key=key)
+    with pytest.raises(FlowsError, match="cut off"):
+        prepared(write_file(path, path.read_bytes()[:-999]))
+
+
+@pytest.mark.parametrize("count", [3, 12])
+def test_matlab(tmp_path, count):
+    h5py, path, images = pytest.importorskip("h5py"), tmp_path / "a.mat", IMAGES[:count]
+    svhn = {"X": images.transpose(1, 2, 3, 0), "y": np.resize([10, 1, 9], (count, 1))}
+    with h5py.File(tmp_path / "b.mat", "w", userblock_size=512) as file:
+        file.update({key: array.T for key, array in svhn.items()})
+    newer = write_file(tmp_path / "b.mat", b"MATLAB 7.3" + (tmp_path / "b.mat").read_bytes()[10:])
+    scipy.io.savemat(path, svhn, do_compression=True)
+    for source in (path, newer):
+        assert_same(prepared(source, labels=True)[0], images)
+        assert np.load(tmp_path / "out/images.labels.npy")[:3].tolist() == [0, 1, 9]
+    scipy.io.savemat(path, {"faces": IMAGES[..., 0].transpose(1, 2, 0) * 1.0})
+    assert_same(prepared(path)[0], IMAGES[..., :1])
+    with pytest.raises(FlowsError, match="cut off"):
+        prepared(write_file(path, path.read_bytes()[:-99]))
+
+
+def test_lsun(tmp_path, monkeypatch):
+    lmdb, root = pytest.importorskip("lmdb"), write_folder(tmp_path / "lsun", {"README": b""})
+    monkeypatch.setattr(records, "_LMDB_BYTES", 5000)
+    for name, images in [
+        ("tower_train", IMAGES[:5]),
+        ("bed_room_train", IMAGES[5:9]),
+        ("tower_val", IMAGES[9:]),
+    ]:
+        with lmdb.open(str(root / f"{name}_lmdb")) as database, database.begin(write=True) as transaction:
+            transaction.put(b"length", b"5")
+            for number, image in enumerate(images):
+                transaction.put(b"%d" % number, encode(image, "WEBP", lossless=True))
+    images, record = prepared(root, split="valid", labels=True)
+    assert_same(images, IMAGES[9:])
+    assert record["class_names"] == ["bed_room", "tower"]
+    data = (root / "tower_train_lmdb/data.mdb").read_bytes()
+    assert_same(prepared(write_zip(tmp_path / "z", {"a/data.mdb": data}))[0], IMAGES[:5])
+    with pytest.raises(FlowsError, match="cut off"):
+        prepared(write_file(tmp_path / "data.mdb", data[:-8192]))

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from flows.cli.main import main
+from flows.data.provenance import alteration
 from flows.errors import FlowsError
 from flows.ingest.prepare import prepare
 from tests.helpers import command
@@ -20,6 +21,7 @@ from tests.ingest.builders import (
     encode,
     noise,
     npy,
+    npz,
     pngs,
     prepared,
     write_file,
@@ -128,8 +130,97 @@ def test_a_class_called_train_is_not_a_split(tmp_path):
         | pngs(IMAGES[2:4], "test_tube/{}.png")
         | pngs(IMAGES[4:], "train/{}.png")
     )
-    for split in (None, "train"):
-        assert_same(prepared(write_folder(tmp_path / "s", files), split=split)[0], IMAGES)
+    assert_same(prepared(write_folder(tmp_path / "s", files))[0], IMAGES)
+    with pytest.raises(FlowsError, match="--split train cannot be honoured"):
+        prepared(tmp_path / "s", split="train")
+    assert_same(prepared((tmp_path / "s").rename(tmp_path / "train"), split="train")[0], IMAGES)
+
+
+@pytest.mark.parametrize(
+    "pair", ["trainA testA", "seg_train seg_test", "DIV2K_train_HR DIV2K_valid_HR", "Train_Set val2"]
+)
+def test_other_names_of_split_folders(tmp_path, pair):
+    train, valid = pair.split()
+    source = write_folder(
+        tmp_path / "s", pngs(IMAGES[:4], train + "/{}.png") | pngs(IMAGES[4:], valid + "/{}.png")
+    )
+    assert_same(prepared(source, split="train")[0], IMAGES[:4])
+    assert_same(prepared(source, split="valid")[0], IMAGES[4:])
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [("Eval/list_eval_partition.txt", "{}.jpg {}\r\n"), ("list_eval_partition.csv", "{}.jpg,{}\n")],
+)
+def test_celebas_list_marks_the_splits(tmp_path, name, row):
+    listed = "image_id,partition\n" + "".join(map(row.format, range(6), [0, 0, 1, 0, 2, 1]))
+    root = write_folder(tmp_path / "celeba", pngs(IMAGES, "img/{}.png") | {name: listed.encode()})
+    for source in (root, root / "img"):
+        for split, rows in [("train", [0, 1, 3]), ("valid", [2, 5]), ("test", [4])]:
+            assert_same(prepared(source, split=split)[0], IMAGES[rows])
+
+
+def test_a_split_that_nothing_marks_is_refused(source, tmp_path):
+    files = {
+        "x.npy": npy(IMAGES),
+        "train.npy": npy(IMAGES),
+        "k.npz": npz(x_train=IMAGES),
+        "v.npz": npz(pixel_values=IMAGES),
+    }
+    for path in [source, *(write_file(tmp_path / name, data) for name, data in files.items())]:
+        with pytest.raises(FlowsError, match="--split"):
+            prepared(path, split="valid")
+    assert prepared(tmp_path / "train.npy", split="train")[1]["split"] == "train"
+
+
+def test_the_crop_comes_before_the_resizing_and_the_record_tells_of_both(tmp_path):
+    padded = np.pad(IMAGES.repeat(2, 1).repeat(2, 2), [(0, 0), (5, 6), (3, 3), (0, 0)])
+    source = write_folder(tmp_path / "s", pngs(padded))
+    images, record = prepared(source, crop=16)
+    assert_same(images[:, ::2, ::2], IMAGES)
+    assert alteration({"record": record}) == "images cropped to 16x16"
+    assert_same(prepared(source, crop=16, size=8)[0], IMAGES)
+    again = prepared(tmp_path / "out/images.npy")[1]
+    assert alteration({"record": again}) == "images cropped to 16x16 and resized"
+    with pytest.raises(FlowsError, match="27x22, smaller than --crop 24x24"):
+        prepared(source, crop=24)
+
+
+def test_raw_files_and_thumbnails_are_pointed_out(source, caplog):
+    write_folder(source, {"0.NEF": encode(IMAGES[0], "TIFF"), "thumbs/0.png": encode(IMAGES[0])})
+    assert len(prepared(source)[0]) == 7
+    for words in ("1 camera RAW", "1 image(s) are named as thumbnails", "1 of the 7 images are duplicates"):
+        assert words in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_duplicates_stay_on_one_side(tmp_path, seed):
+    images = noise(60)[np.random.default_rng(seed).integers(60, size=150)]
+    records = prepare(
+        write_file(tmp_path / "all.npy", npy(images)), tmp_path / "x.npy", set_aside=30, seed=seed
+    )
+    train, valid = ([image.tobytes() for image in np.load(path)] for path in records)
+    assert len(valid) == 30 and not set(train) & set(valid)
+    assert sorted(train + valid) == sorted(image.tobytes() for image in images)
+
+
+def test_a_command_can_be_repeated_but_replaces_no_other_data_set(source, tmp_path):
+    data, other = tmp_path / "data", write_folder(tmp_path / "other/source", pngs(noise(3, seed=1)))
+    train, valid = data / "train_8x8.npy", data / "valid_8x8.npy"
+    for _ in range(2):
+        prepare(source, train)
+        prepare(other, valid)
+    before = {path: path.read_bytes() for path in data.iterdir()}
+    for sources, flags in [(other, {}), (source, {"holdout": 2}), (data, {"split": "all"})]:
+        with pytest.raises(FlowsError, match="--overwrite"):
+            prepare(sources, train, **flags)
+    assert {path: path.read_bytes() for path in data.iterdir()} == before
+    assert prepare(data, train, split="all", overwrite=True)[train]["count"] == 9
+    prepare(source, train, holdout=2, overwrite=True)
+    prepare(source, train, holdout=3)
+    np.save(valid, noise(2))
+    with pytest.raises(FlowsError, match="valid_8x8.npy exists"):
+        prepare(source, train, holdout=3)
 
 
 def test_images_are_not_taken_twice(source):
@@ -156,14 +247,14 @@ def test_sources_keep_the_order_given(tmp_path):
         ("notes.txt --out x.npy", "no readable images in notes.txt"),
         ("source --out data", "ends in .npy"),
         ("source --out notes.txt/x.npy", "cannot write"),
-        ("a.npy --out a.npy", "would overwrite"),
+        ("a.npy --out a.npy", "is also an input"),
         ("source --out x.npy --size 0", "--size 0"),
         ("source --out x.npy --size 99999", "--size 99999"),
         ("source --out x.npy --holdout 6", "leaves none"),
         ("source --out x.npy --holdout 1.5", "--holdout 1.5"),
-        ("source --out x.npy --holdout nan", "--holdout must be a finite"),
+        ("source --out x.npy --holdout nan", "must be a finite"),
         ("source --out x.npy --valid-out y.npy", "needs --holdout"),
-        ("source --out x.npy --holdout 1 --valid-out x.npy", "would overwrite"),
+        ("source --out x.npy --holdout 1 --valid-out x.npy", "is also --out"),
         ("source --out x.npy --data-version new", "unknown data version"),
     ],
 )

@@ -39,7 +39,7 @@ def test_imagenet_records_its_version_and_never_resizes(tmp_path, monkeypatch):
         imagenet.main(sources, tmp_path / "out", 64, "van-den-oord")
     with pytest.raises(SystemExit, match="is 8x8, but this set is 32x32"):
         imagenet.main(
-            [write_folder(tmp_path / "other", pngs(noise(2)))], tmp_path / "out", 32, "van-den-oord"
+            [write_folder(tmp_path / "other", pngs(noise(2)))], tmp_path / "new", 32, "van-den-oord"
         )
 
 

@@ -1,5 +1,7 @@
 import json
 
+import cv2
+import numpy as np
 import pytest
 
 from flows.cli.main import main
@@ -33,3 +35,15 @@ def test_data_and_runs(info, fit, data, tmp_path, capsys):
     checkpoint.write_bytes(checkpoint.read_bytes()[:-4] + b"flip")
     for what, message in [(checkpoint, "damaged"), ("flowpp-cifar", "did you mean"), (tmp_path, "neither")]:
         assert main(["info", str(what)]) == 1 and message in capsys.readouterr().err
+
+
+def test_data_is_looked_at(info, data, tmp_path, capsys):
+    train = np.load(data / "train_4x4.npy")
+    np.save(data / "valid_4x4.npy", train[[0, 1, 1]])
+    np.save(data / "train_4x4.labels.npy", np.arange(40) % 3)
+    facts = info(data, "--grid", tmp_path / "grid.png")
+    assert (facts["train"]["classes"], facts["valid"]["classes"]) == (3, None)
+    assert np.array_equal(cv2.imread(str(tmp_path / "grid.png"))[:4, 6:10, ::-1], train[1])
+    assert main(["info", str(data), "--grid", str(tmp_path / "grid.png")]) == 0
+    printed = capsys.readouterr().out
+    assert "1 of the 3 images are duplicates" in printed and "3 of the 3 validation images" in printed
