@@ -1,8 +1,4 @@
-"""A coupling of your own in Flow++, as in docs/own-flow.md: `python -m examples.study DATA`."""
-
-import sys
-from pathlib import Path
-from typing import Any
+"""A coupling of your own, for `flows train --coupling`: the study in docs/own-flow.md."""
 
 import flows
 from flows.backend import tf
@@ -38,16 +34,3 @@ class SlippedTails(FasterTails):
     def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         y, log_slope = super().apply(x, h)
         return y, log_slope - self.bound * tf.tanh(h[1])
-
-
-def study(data: Path, folder: Path, **settings: Any) -> Any:
-    """Train Flow++ with affine couplings and with ours, and compare the two on the validation images."""
-    results = []
-    for name, coupling in {"affine": "affine", "tails": FasterTails}.items():
-        flows.train(model="flowpp-tiny", coupling=coupling, data=data, logdir=folder / name, **settings)
-        results.append(folder / name)
-    return flows.compare(results)
-
-
-if __name__ == "__main__":
-    print(study(Path(sys.argv[1]), Path("runs/study"), steps=500).summary())

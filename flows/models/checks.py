@@ -72,8 +72,10 @@ def check_model(model: ModelGraphs) -> None:
 
 
 def _check(model: ModelGraphs) -> None:
-    twin, calls = _initialized(model, model.shape)
-    passed_small = functools.cache(lambda: _right_when_small(model))
+    small = functools.cache(lambda: _on_small_images(model))
+    passed_small = functools.cache(lambda: _verdicts((small() or (None, []))[1]))
+    size_matters = any(isinstance(layer, Bijection | Lift) for layer in _users_layers(model))
+    twin, calls = (None if size_matters else small()) or _initialized(model, model.shape)
     with naming_faults(twin.parts):
         for call in calls:
             _on_perturbed(call, _check_alone)
@@ -94,35 +96,35 @@ def _check(model: ModelGraphs) -> None:
                 log.warning(
                     "%s is too large for its log-determinant to be checked, and has no small form", name
                 )
-        if _is_users(twin.parts.base):
-            claims.normalised(twin.parts.base, twin.parts.latent_shape)
+        if _is_users(model.parts.base):
+            claims.normalised(model.parts.base, model.parts.latent_shape)
     if twin.parts.exact:
         _check_exact(twin)
 
 
-def _right_when_small(model: ModelGraphs) -> dict[type, bool | str]:
-    """For each class of layer in the same model on small images: True, or what is wrong with it there."""
-    for side in SMALL_SIDES:
-        try:
-            _, calls = _initialized(model, (side, side, model.shape[2]))
-        except Exception:  # the constructor is not made for this size
-            continue
-        verdicts: dict[type, bool | str] = {}
-        for call in calls:
-            if call.has_logdet and verdicts.get(type(call.layer), True) is True:
-                try:
-                    _on_perturbed(call, _check_logdet)
-                    verdicts[type(call.layer)] = True
-                except Fault as fault:
-                    verdicts[type(call.layer)] = fault.problem
-        return verdicts
-    return {}
+def _on_small_images(model: ModelGraphs) -> tuple[ModelGraphs, list[Call]] | None:
+    for side in (side for side in SMALL_SIDES if side**2 < model.shape[0] * model.shape[1]):
+        with contextlib.suppress(Exception):  # not made for this size; a real fault shows again at its own
+            return _initialized(model, (side, side, model.shape[2]))
+    return None
+
+
+def _verdicts(calls: list[Call]) -> dict[type, bool | str]:
+    """For each class of layer: True, or what is wrong with its log-determinant."""
+    verdicts: dict[type, bool | str] = {}
+    for call in calls:
+        if call.has_logdet and verdicts.setdefault(type(call.layer), True) is True:
+            try:
+                _on_perturbed(call, _check_logdet)
+            except Fault as fault:
+                verdicts[type(call.layer)] = fault.problem
+    return verdicts
 
 
 def _initialized(model: ModelGraphs, shape: Any) -> tuple[ModelGraphs, list[Call]]:
     """A twin for images of `shape`, and a call to each distinct layer of the user's, innermost first."""
     twin = ModelGraphs(dataclasses.replace(model.spec, shape=shape), model.code)
-    own = [member for _, member in twin.parts.walk() if isinstance(member, Module) and _is_users(member)]
+    own = _users_layers(twin)
     with naming_faults(twin.parts):
         known = {id(member) for _, member in twin.parts.walk()}
         for holder in [*own, twin.parts.base]:
@@ -139,6 +141,10 @@ def _forward(twin: ModelGraphs, **options: Any) -> tf.Tensor:
     levels[1::2] = np.random.default_rng(0).integers(twin.levels, size=levels[1::2].shape)
     labels = np.arange(IMAGES) % (twin.spec.classes or 1)
     return build_forward(**twin.arguments(levels, labels, tf.float32), **options).log_weight
+
+
+def _users_layers(model: ModelGraphs) -> list[Module]:
+    return [member for _, member in model.parts.walk() if isinstance(member, Module) and _is_users(member)]
 
 
 def _is_users(layer: object) -> bool:
