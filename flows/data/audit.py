@@ -176,14 +176,15 @@ def _near_copies(sample: np.ndarray) -> int:
     # Steps between neighbouring pixels, at 256 places: unlike pixels, they differ between similar scenes.
     rows, columns = (np.unique(np.linspace(0, side - 2, 16).astype(int)) for side in (height, width))
     here, right, below = (
-        sample[:, rows + down][:, :, columns + across].mean(axis=3, dtype=np.float32)
+        sample[:, rows[:, None] + down, columns + across].sum(axis=3, dtype=np.float32)
         for down, across in ((0, 0), (0, 1), (1, 0))
     )
     steps = np.stack([right - here, below - here], axis=1).reshape(count, -1)
     steps /= np.maximum(np.linalg.norm(steps, axis=1, keepdims=True), 1e-9)
-    likeness = np.tril(steps @ steps.T, -1)
     near = 0
-    for row in np.flatnonzero(likeness.max(axis=1) > 0.9):
-        image, other = sample[row].astype(np.float32), sample[likeness[row].argmax()]
-        near += bool(0 < np.abs(image - other).mean() < 0.5 * np.abs(np.diff(image, axis=1)).mean())
+    for start in range(0, count, 128):
+        likeness = np.tril(steps[start : start + 128] @ steps[: start + 128].T, start - 1)
+        for row in np.flatnonzero(likeness.max(axis=1) > 0.9):
+            image, other = sample[start + row].astype(np.float32), sample[likeness[row].argmax()]
+            near += bool(0 < np.abs(image - other).mean() < 0.5 * np.abs(np.diff(image, axis=1)).mean())
     return near

@@ -38,13 +38,18 @@ def _tile(strip: np.ndarray, stride: int) -> np.ndarray:
 
 
 def write_demo_data(folder: PathLike) -> Path:
-    """Write train_32x32.npy and valid_32x32.npy, shuffled so that any first rows show every photograph."""
+    """Write train_32x32.npy and valid_32x32.npy, shuffled so that any first rows show every photograph.
+
+    Files that are there already are kept, since a run may have been trained on them.
+    """
     photos = [skimage.data.astronaut(), skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket()]
     patches = [split_patches(photo) for photo in photos]
     for split in _STRIDES:
+        if (path := Path(folder) / f"{split}_{SIDE}x{SIDE}.npy").exists():
+            continue
         images = np.concatenate([of_photo[split] for of_photo in patches])
         images = images[images.any(axis=(1, 2, 3))]  # black ones would be in both splits
         order = np.random.RandomState(0).permutation(len(images))  # the same in every numpy version
-        with atomic(Path(folder) / f"{split}_{SIDE}x{SIDE}.npy") as partial, open(partial, "wb") as file:
+        with atomic(path) as partial, open(partial, "wb") as file:
             np.save(file, images[order])
     return Path(folder)

@@ -47,7 +47,7 @@ __all__ = [
 log = logging.getLogger("flows")
 
 QUICK_BYTES = 1 << 30  # nobody is kept waiting while a larger set is read through
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 1 << 20
 _DEFAULTS = ArrayOptions()
 
 

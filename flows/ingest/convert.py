@@ -17,7 +17,7 @@ import numpy as np
 
 from flows.data.options import MAX_SIDE, Size, parse_size, show_shape
 from flows.errors import FlowsError
-from flows.ingest.decode import decode, image_format
+from flows.ingest.decode import decode, is_tiff
 from flows.ingest.entry import BLOCK_BYTES, Piece, Place, Request, rows_per_block
 from flows.ingest.names import printable
 from flows.ingest.picture import BrokenImage, Picture, Ranges
@@ -125,7 +125,7 @@ class Converter:
     def _pictures(self, data: bytes | Picture | BrokenImage) -> Iterable[Picture | BrokenImage]:
         if not isinstance(data, bytes):
             return [data]
-        if data[:2] in (b"II", b"MM") and image_format(data) == "TIFF":  # in a record or a database
+        if is_tiff(data):  # in a record or a database
             return itertools.islice(read_tiff(io.BytesIO(data), self._options.layout, self._scratch), 1)
         try:
             return [decode(data)]

@@ -44,6 +44,10 @@ def image_format(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
+def is_tiff(head: bytes) -> bool:
+    return head.startswith((b"II*\0", b"II+\0", b"MM\0*", b"MM\0+"))
+
+
 def decode(data: bytes) -> Picture:
     """One image, upright: the first frame of an animation."""
     kind = image_format(data)

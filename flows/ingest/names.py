@@ -87,7 +87,7 @@ def is_whole_split(basename: str) -> bool:
 
 
 def is_thumbnail(name: str) -> bool:
-    return _THUMBNAIL.search(name.lower()) is not None
+    return "thumb" in name.lower() and _THUMBNAIL.search(name.lower()) is not None
 
 
 def label_files(basename: str) -> list[str]:

@@ -18,7 +18,7 @@ from flows.data.options import MAX_IMAGE_BYTES, MAX_NESTING, Budget
 from flows.errors import FlowsError
 from flows.ingest import containers, names, records, saved_arrays, tiff
 from flows.ingest.classes import Classes
-from flows.ingest.decode import image_format
+from flows.ingest.decode import image_format, is_tiff
 from flows.ingest.entry import Entry, Piece, Place, Request
 from flows.ingest.names import Part
 from flows.ingest.picture import BrokenImage, Picture
@@ -45,6 +45,7 @@ _FORMATS: dict[str, tuple[Callable[[Entry], Any], Reader]] = {
 # Beside other images these are mostly annotations or a model's weights, so they are read only if named, or
 # if there is nothing else.
 _DOUBTFUL = ("HDF5", "MATLAB", "LMDB")
+_UNREAD = Piece("", b"")
 _IMAGE_FILES = "image files"
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -153,10 +154,10 @@ class Walk:
 
     def _image(self, entry: Entry) -> Iterator[tuple[Place, Piece]]:
         place = self._place(entry, self._selection.part_of_image(entry.name), _IMAGE_FILES)
-        if not self._wants(entry, place, Piece(entry.label, b"")):
+        if not self._wants(entry, place, _UNREAD):
             return
         self.thumbnails += names.is_thumbnail(entry.name)
-        if image_format(entry.head) != "TIFF":
+        if not is_tiff(entry.head):
             yield place, Piece(entry.label, _content(entry))
             return
         with entry.on_disk(self._request.scratch) as file:  # it may be a stack of gigabytes

@@ -240,7 +240,9 @@ def test_a_changed_byte_in_a_tfrecord_is_found(tmp_path, write_records):
 
 
 def test_hugging_face_parquet(tmp_path):
-    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    arrow, parquet = (
+        pytest.importorskip(name, exc_type=ImportError) for name in ("pyarrow", "pyarrow.parquet")
+    )
     folder = write_folder(tmp_path / "repo", {"README.md": b"# A set"})
     cells = [{"bytes": encode(image), "path": None} for image in IMAGES]
     for split, part in [("train", cells[:8] + [None]), ("test", cells[8:10]), ("validation", cells[10:])]:

@@ -107,7 +107,9 @@ def test_a_file_of_labels_is_found_however_the_images_are_given(tmp_path, files)
 
 
 def test_parquet(tmp_path):
-    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    arrow, parquet = (
+        pytest.importorskip(name, exc_type=ImportError) for name in ("pyarrow", "pyarrow.parquet")
+    )
     cells = [{"bytes": encode(image)} for image in IMAGES]
     metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": NAMES}}}})}
     for labels, more in [(LABELS, metadata), ([NAMES[label] for label in LABELS], None)]:
