@@ -1,4 +1,4 @@
-"""`flows import-tf1`."""
+"""`flows import`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,28 +8,48 @@ import tyro
 
 @dataclass(frozen=True)
 class Import:
-    """Convert a TensorFlow 1 checkpoint of the Flow++ or VFlow programs."""
+    """Convert a checkpoint of the Flow++, VFlow, Glow or TarFlow programs."""
 
     prefix: tyro.conf.Positional[Path]
-    """The checkpoint without its extension, such as logs/checkpoints/model-1000."""
+    """A .pth file, or a TensorFlow 1 checkpoint without its extension, such as logs/model-1000."""
     out: Path
     """A new folder; `evaluate`, `sample` and `train --restore-checkpoint` take it."""
     model: str | None = None
-    """The preset. Needed only for flowpp-imagenet64 and flowpp-imagenet64-5bit, which look alike."""
+    """The preset, which stands for its --size and --bits."""
+    size: str | None = None
+    """S or HxW: the size of the images, which a Glow checkpoint does not say."""
+    bits: int | None = None
+    """Bits per channel, which Glow's and 64x64 Flow++ checkpoints do not say."""
+    noise_std: float | None = None
+    """TarFlow's noise, or 0 for uniform, if the file's name no longer says it."""
     data_version: str | None = None
     """The ImageNet that it was trained on, van-den-oord or chrabaszcz; evaluating on the other then warns."""
     step: int | None = None
     """The training step, if the name does not end in it."""
+    overwrite: bool = False
+    """Replace an earlier import in --out."""
 
     def execute(self) -> int:
         from flows.runs.checkpoints import read_checkpoint
-        from flows.runs.importers.tf1 import import_tf1
+        from flows.runs.importers import import_checkpoint
 
-        path = import_tf1(self.prefix, self.out, self.model, self.data_version, self.step)
-        stored = read_checkpoint(path, groups=())
-        spec = stored.spec
+        stored = read_checkpoint(import_checkpoint(**vars(self)), groups=())
+        described = stored.spec.to_json()
+        sizes = (
+            "shape",
+            "bits",
+            "filters",
+            "blocks",
+            "steps_per_level",
+            "scales",
+            "patch",
+            "classes",
+            "noise_std",
+        )
+        facts = {name: described[name] for name in sizes if name in described} | stored.spec.model_args
         print(
-            f"{spec.name} (filters {spec.filters}, blocks {spec.blocks}, components {spec.components}), "
-            f"step {stored.step}, {stored.parameters:,} parameters; {', '.join(stored.groups)}\nwrote {path}"
+            f"{stored.spec.name} ({', '.join(f'{name} {value}' for name, value in facts.items())}), "
+            f"step {stored.step}, {stored.parameters:,} parameters; {', '.join(stored.groups)}\n"
+            f"wrote {stored.path}"
         )
         return 0

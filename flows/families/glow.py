@@ -1,21 +1,43 @@
 """Glow (Kingma and Dhariwal 2018, arXiv 1807.03039).
 
 At each scale: a squeeze, then steps of actnorm, a 1×1 convolution and a channel coupling; then half of the
-channels leave.
+channels leave. `construct` makes this from our usual layers, and `construct_published` from the authors'.
 """
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
-from flows.bijections.base import Bijection, Chain, CompiledChain, Parallel
-from flows.bijections.coupling import Coupling
-from flows.bijections.linear import Norm, PointwiseLU
-from flows.bijections.partitions import Channels, Merge, Squeeze
+import numpy as np
+
+from flows.backend import tf
+from flows.bijections.base import (
+    Bijection,
+    Chain,
+    CompiledChain,
+    Context,
+    Parallel,
+    Result,
+    Shapes,
+    per_image,
+    total,
+)
+from flows.bijections.coupling import Conditioner, Coupling, Elementwise
+from flows.bijections.linear import Norm, Pointwise, PointwiseLU
+from flows.bijections.partitions import Channels, Merge, Squeeze, Swap
 from flows.bijections.pixels import Rescale
+from flows.errors import FlowsError
 from flows.families import common
 from flows.models.parts import Parts
 from flows.models.registry import Preset
 from flows.models.spec import ModelSpec
+from flows.nn import scope
 from flows.nn.convolutional import ConvStyle
+from flows.nn.dropout import Dropout
+from flows.nn.module import Module, Parameter, Shape, constant, normal
+from flows.nn.products import convolve, matmul
 
 
 def construct(spec: ModelSpec) -> Parts:
@@ -23,32 +45,250 @@ def construct(spec: ModelSpec) -> Parts:
     style = ConvStyle(spec.filters, spec.blocks, dropout_p=spec.dropout_p or 0.0)
 
     def step() -> Bijection:
-        return CompiledChain(
-            norm=Norm(per_channel=True),
-            pointwise=PointwiseLU(),
-            split=Channels(),
-            coupling=Coupling(common.conditioner(spec, style), common.elementwise(spec)),
-            merge=Merge(Channels()),
-        )
+        return _step(spec, Norm(per_channel=True), PointwiseLU(), style, common.elementwise(spec))
+
+    def leave(coarser: Chain) -> dict[str, Bijection]:
+        prior = Coupling(dataclasses.replace(style, blocks=0), common.elementwise(spec))
+        return dict(split=Channels(), prior=prior, coarser=Parallel([coarser, Chain()]))
+
+    return _parts(spec, step, leave, {}, Rescale(spec.levels))
+
+
+def construct_published(spec: ModelSpec, *, additive: bool = False, top_prior: bool = True) -> Parts:
+    """The latent is what leaves at each scale, the finest first."""
+    assert spec.filters and spec.blocks
+    if additive and spec.coupling != "affine":
+        raise FlowsError(f"--model-arg additive and --coupling {spec.coupling} both name the map: drop one")
+    theirs = Additive if additive else SigmoidAffine if spec.coupling == "affine" else None
+    # From a last layer of zeros, the components of a mixture would stay alike for ever.
+    style = functools.partial(
+        Network, spec.filters, spec.blocks, spec.dropout_p or 0.0, 0 if theirs else 1e-3
+    )
+
+    def step() -> Bijection:
+        return _step(spec, ActNorm(), Orthogonal(), style, theirs() if theirs else common.elementwise(spec))
+
+    def leave(coarser: Chain) -> dict[str, Bijection]:
+        prior = Coupling(Layer, Standardize())
+        return dict(split=Channels(), prior=prior, swap=Swap(), coarser=Parallel([Chain(), coarser]))
+
+    return _parts(spec, step, leave, {"top": TopPrior()} if top_prior else {}, Centre(spec.levels))
+
+
+def _step(spec: ModelSpec, norm: Bijection, mixing: Bijection, style: Conditioner, map: Elementwise) -> Chain:
+    coupling = Coupling(common.conditioner(spec, style), map)
+    return CompiledChain(
+        norm=norm, pointwise=mixing, split=Channels(), coupling=coupling, merge=Merge(Channels())
+    )
+
+
+def _parts(
+    spec: ModelSpec,
+    step: Callable[[], Bijection],
+    leave: Callable[[Chain], dict[str, Bijection]],
+    top: dict[str, Bijection],
+    preprocess: Bijection,
+) -> Parts:
+    """`leave` gives the end of a scale from the coarser ones, and `top` is the end of the coarsest."""
 
     def scales(left: int) -> Chain:
         assert spec.steps_per_level
         steps = Chain(step() for _ in range(spec.steps_per_level))
-        if left == 1:
-            return Chain(squeeze=Squeeze(), steps=steps)
-        return Chain(
-            squeeze=Squeeze(),
-            steps=steps,
-            split=Channels(),
-            prior=Coupling(dataclasses.replace(style, blocks=0), common.elementwise(spec)),
-            coarser=Parallel([scales(left - 1), Chain()]),
-        )
+        return Chain((), squeeze=Squeeze(), steps=steps, **(top if left == 1 else leave(scales(left - 1))))
 
     dequant_flow, posterior_flow = common.small_lifts(spec)
-    return Parts(dequant_flow, scales(common.scales(spec)), posterior_flow, preprocess=Rescale(spec.levels))
+    return Parts(dequant_flow, scales(common.scales(spec)), posterior_flow, preprocess=preprocess)
 
 
-_SETTINGS = common.settings(
-    filters=512, blocks=1, steps_per_level=32, scales=3, coupling="affine", components=8
-)
-PRESETS = {"glow": Preset(construct, "Glow", _SETTINGS, common.CLASSIC_RECIPE | dict(optimizer="adamax"))}
+# The authors' layers
+
+
+class Centre(Rescale):
+    """p = v / levels - 1/2."""
+
+    def __init__(self, levels: int) -> None:
+        super().__init__(2 * levels)
+
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        return self.slope * x - 0.5, self._logdet(x)
+
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        return (y + 0.5) / self.slope, -self._logdet(y)
+
+
+class ActNorm(Bijection):
+    """y = (x + b) exp(3 logs) per channel, set by the init pass so that y has mean 0 and deviation 1."""
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        self.bias, self.logs = (self.parameter(name, shape[-1:], constant(0)) for name in ("b", "logs"))
+        return shape
+
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        return _shift_and_scale(x, self.bias, self.logs, fit=True), self._logdet(x)
+
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        return y * tf.exp(-3 * self.logs.value) - self.bias.value, -self._logdet(y)
+
+    def _logdet(self, x: tf.Tensor) -> tf.Tensor:
+        return per_image(x, 3 * math.prod(x.shape[1:-1]) * tf.reduce_sum(self.logs.value))
+
+
+def _shift_and_scale(x: tf.Tensor, bias: Parameter, logs: Parameter, fit: bool) -> tf.Tensor:
+    if fit and scope.initializing():
+        mean, variance = tf.nn.moments(x, [0, 1, 2])
+        bias.assign(-mean)
+        logs.assign(-tf.math.log(tf.sqrt(variance) + 1e-6) / 3)
+    return (x + bias.value) * tf.exp(3 * logs.value)
+
+
+class Orthogonal(Pointwise):
+    """A free matrix that starts as a random orthogonal one."""
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        self.weights = self.parameter(
+            "W", [shape[-1]] * 2, lambda rng, shape: np.linalg.qr(rng.standard_normal(shape))[0]
+        )
+        return shape
+
+
+class SigmoidAffine(Elementwise):
+    """y = (x + t) sigmoid(s + 2)."""
+
+    count = 2
+
+    def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return (x + h[0]) * tf.sigmoid(h[1] + 2), tf.math.log_sigmoid(h[1] + 2)
+
+    def undo(self, y: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return y / tf.sigmoid(h[1] + 2) - h[0], -tf.math.log_sigmoid(h[1] + 2)
+
+
+class Additive(Elementwise):
+    """y = x + t."""
+
+    count = 1
+
+    def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return x + h[0], tf.zeros_like(x)
+
+    def undo(self, y: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return y - h[0], tf.zeros_like(y)
+
+
+class Standardize(Elementwise):
+    """y = (x - mean) exp(-log deviation): a learned Gaussian prior, written as a map to the standard one."""
+
+    count = 2
+
+    def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return (x - h[0]) * tf.exp(-h[1]), -h[1]
+
+    def undo(self, y: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return y * tf.exp(h[1]) + h[0], h[1]
+
+
+class TopPrior(Bijection):
+    """The same map at the coarsest scale. Its layer reads zeros, so it knows only borders and the label."""
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        self.layer = self.child("net", Layer((2 * shape[-1],), 2 * shape[-1], context))
+        return shape
+
+    def _gaussian(self, x: tf.Tensor, context: Context) -> list[tf.Tensor]:
+        return tf.split(self.layer(tf.zeros_like(tf.concat([x, x], -1)), context), 2, -1)
+
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        mean, log_deviation = self._gaussian(x, context)
+        return (x - mean) * tf.exp(-log_deviation), -total(log_deviation)
+
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        mean, log_deviation = self._gaussian(y, context)
+        return y * tf.exp(log_deviation) + mean, total(log_deviation)
+
+
+class Layer(Module):
+    """(convolution + b) exp(3 logs), all starting at 0 by default. With `fit`, b and logs are an actnorm.
+
+    A 3×3 kernel has one more input channel, which is 1 on the padding and 0 inside. A label adds a learned
+    row to the convolution.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        outputs: int,
+        context: Shape | None = None,
+        kernel: int = 3,
+        deviation: float = 0.0,
+        fit: bool = False,
+    ) -> None:
+        super().__init__()
+        self.fit, start = fit, normal(deviation)
+        self.weights = self.parameter("W", [kernel, kernel, shape[-1] + (kernel > 1), outputs], start)
+        self.classes = self.parameter("classes", [context[-1], outputs], start) if context else None
+        self.bias, self.logs = (self.parameter(name, [outputs], constant(0)) for name in ("b", "logs"))
+
+    def __call__(self, x: tf.Tensor, context: Context = None) -> tf.Tensor:
+        weights, (_, height, width, inputs) = self.weights.value, x.shape
+        if weights.shape[0] == 1:
+            y = matmul(tf.reshape(x, [-1, inputs]), tf.reshape(weights, [inputs, -1]))
+            y = tf.reshape(y, [-1, height, width, weights.shape[-1]])
+        else:
+            edge = np.pad(np.zeros((height, width), x.dtype.as_numpy_dtype), 1, constant_values=1)
+            windows = np.lib.stride_tricks.sliding_window_view(edge, (3, 3))
+            kernel, edge_kernel = tf.split(weights, [inputs, 1], 2)
+            y = convolve(x, kernel) + tf.tensordot(tf.constant(windows[..., None]), edge_kernel, 3)
+        if self.classes is not None:
+            y += tf.tensordot(context, self.classes.value, 1)
+        return _shift_and_scale(y, self.bias, self.logs, self.fit)
+
+
+class Network(Module):
+    """A 3×3 layer, `blocks` 1×1 layers and a 3×3 layer that starts near zero, with ReLU between."""
+
+    def __init__(
+        self,
+        width: int,
+        blocks: int,
+        dropout_p: float,
+        last_deviation: float,
+        shape: Shape,
+        outputs: int,
+        context: Shape | None,
+    ) -> None:
+        super().__init__()
+        hidden = functools.partial(Layer, outputs=width, deviation=0.05, fit=True)
+        self.first = self.child("proj_in", hidden(shape, context=context))
+        self.blocks = [self.child(f"block{i}", hidden((width,), kernel=1)) for i in range(blocks)]
+        self.dropout = self.child("dropout", Dropout(dropout_p))
+        self.last = self.child("proj_out", Layer((width,), outputs, deviation=last_deviation))
+
+    def __call__(self, x: tf.Tensor, context: Context = None) -> tf.Tensor:
+        h = tf.nn.relu(self.first(x, context))
+        for block in self.blocks:
+            h = tf.nn.relu(block(h))
+        return self.last(self.dropout(h))
+
+
+def _settings(scales: int, depth: int) -> Any:
+    return common.settings(
+        filters=512, blocks=1, steps_per_level=depth, scales=scales, coupling="affine", components=8
+    )
+
+
+def _published(data: str, side: int, scales: int, depth: int, length: dict[str, Any]) -> Preset:
+    """The authors score the last weights, not an average. The lengths of the runs are ours."""
+    recipe = dict(
+        optimizer="adamax", beta2=0.99, lr=1e-3, warmup_steps=1000, max_grad_norm=0.0, ema_decay=0.0
+    )
+    recipe |= length | dict(init_bs=length["total_bs"] // 2)
+    summary = f"Glow as published for {data}"
+    return Preset(construct_published, summary, _settings(scales, depth), recipe, (side, side, 3))
+
+
+PRESETS = {
+    "glow-cifar10": _published("CIFAR-10", 32, 3, 32, common.epochs(1800, 50_000, 512)),
+    "glow-imagenet32": _published("ImageNet 32x32", 32, 3, 48, common.epochs(100, common.IMAGENET, 512)),
+    "glow-imagenet64": _published("ImageNet 64x64", 64, 4, 48, common.epochs(50, common.IMAGENET, 128)),
+    "glow": Preset(construct, "Glow", _settings(3, 32), common.CLASSIC_RECIPE | dict(optimizer="adamax")),
+}

@@ -1,13 +1,16 @@
 """TarFlow (Zhai et al. 2024, arXiv 2412.06329): autoregressive blocks over patches, in alternating order.
 
-Each block is an affine map whose shifts and scales come from a causal transformer.
+Each block is an affine map whose shifts and scales come from a causal transformer. A label adds a learned
+row to every token, and no label adds the mean of those rows.
 """
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, per_image, total
+from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, per_image, total
 from flows.bijections.partitions import Reverse, Squeeze
 from flows.bijections.pixels import Rescale
 from flows.errors import FlowsError
@@ -15,14 +18,33 @@ from flows.families import common
 from flows.models.parts import Parts
 from flows.models.registry import Preset
 from flows.models.spec import ModelSpec
+from flows.nn import scope
 from flows.nn.attention import attend, check_positions
-from flows.nn.dropout import Dropout
+from flows.nn.dropout import Dropout, salted_keys
 from flows.nn.layers import LayerNorm, Linear
+from flows.nn.layout import bind
 from flows.nn.module import Module, Shape, constant, normal
 from flows.nn.reuse import reusable
 
+HEAD_WIDTH = 64
+
+Cache = list[tf.Tensor]
+"""A layer's keys and values, [T, N, width] each."""
+
 
 def construct(spec: ModelSpec) -> Parts:
+    """The latent is the last block's tokens, in that block's order."""
+    return _parts(spec, {})
+
+
+def construct_published(spec: ModelSpec) -> Parts:
+    """The same density. The latent is put back together as an image, as the authors have it."""
+    assert spec.patch and spec.steps_per_level
+    unreverse = Chain() if spec.steps_per_level % 2 else Reverse()
+    return _parts(spec, {"unreverse": unreverse, "image": Unsqueeze(spec.patch)})
+
+
+def _parts(spec: ModelSpec, ending: dict[str, Bijection]) -> Parts:
     assert spec.patch and spec.filters and spec.blocks and spec.steps_per_level
     parts: dict[str, Bijection] = {"patches": Squeeze(spec.patch)}
     for number in range(spec.steps_per_level):
@@ -30,11 +52,17 @@ def construct(spec: ModelSpec) -> Parts:
             parts[f"reverse{number}"] = Reverse()
         parts[f"block{number}"] = TransformerAffine(spec.filters, spec.blocks, spec.dropout_p or 0.0)
     dequant_flow, posterior_flow = common.small_lifts(spec)
-    return Parts(dequant_flow, Chain((), **parts), posterior_flow, preprocess=Rescale(spec.levels))
+    return Parts(dequant_flow, Chain((), **parts, **ending), posterior_flow, preprocess=Rescale(spec.levels))
 
 
 class TransformerAffine(Bijection):
-    """z_t = (x_t - b_t) exp(-a_t) over positions in raster order; a transformer makes a_t, b_t from x_<t."""
+    """z_t = (x_t - b_t) exp(-a_t) over positions in raster order; a transformer makes a_t, b_t from x_<t.
+
+    Guidance g changes the inverse alone: (a, b) ← (a, b) + g ((a, b) - (a, b)′), where the primed pass has no
+    label and divides its attention scores by a temperature.
+    """
+
+    is_guided = True
 
     def __init__(self, width: int, layers: int, dropout_p: float = 0.0) -> None:
         super().__init__()
@@ -42,40 +70,101 @@ class TransformerAffine(Bijection):
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         height, width, channels = shape
-        self.tokens = height * width, channels
-        self.network = self.child(
-            "net", CausalTransformer(height * width, channels, 2 * channels, *self.sizes)
-        )
+        self.tokens: tuple[int, int] = height * width, channels
+        classes = context[-1] if context else 0
+        self.network = self.child("net", CausalTransformer(*self.tokens, classes, *self.sizes))
         return shape
 
-    @reusable
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
         tokens = tf.reshape(x, [-1, *self.tokens])
-        shifted = tf.pad(self.network(tokens)[:, :-1], [[0, 0], [1, 0], [0, 0]])
+        with self._layer_by_layer():
+            shifted = tf.pad(self.network(tokens, context)[:, :-1], [[0, 0], [1, 0], [0, 0]])
         a, b = tf.split(shifted, 2, -1)
         return tf.reshape((tokens - b) * tf.exp(-a), [-1, *x.shape[1:]]), -total(a)
 
     @reusable
     def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
-        """One position at a time, each overwriting its z with its x."""
+        """One position at a time, each overwriting its z with its x. A primed pass doubles the batch."""
+        weight, temperature = scope.current().guidance or (0.0, 1.0)
+        passes, ones = 2 if weight else 1, per_image(y, 1.0)
+        if weight and context is not None:
+            context = tf.concat([context, tf.ones_like(context) / context.shape[-1]], 0)
+        label, temperatures = self.network.label(context), tf.concat([ones, temperature * ones][:passes], 0)
 
-        def advance(t: tf.Tensor, tokens: tf.Tensor, logdet: tf.Tensor, cache: Any) -> tuple[Any, ...]:
-            h, cache = self.network.step(tf.gather(tokens, t), t, cache)
+        def advance(t: tf.Tensor, tokens: tf.Tensor, logdet: tf.Tensor, caches: Any) -> tuple[Any, ...]:
+            last = tf.tile(tf.gather(tokens, t), [passes, 1])
+            h, caches = self.network.step(last, label, t, caches, temperatures)
+            if weight:
+                h, primed = tf.split(h, 2)
+                h += weight * (h - primed)
             a, b = tf.split(h, 2, -1)
             x = tf.gather(tokens, t + 1) * tf.exp(a) + b
-            return t + 1, tf.tensor_scatter_nd_update(tokens, [[t + 1]], x[None]), logdet + total(a), cache
+            return t + 1, tf.tensor_scatter_nd_update(tokens, [[t + 1]], x[None]), logdet + total(a), caches
 
         tokens = tf.transpose(tf.reshape(y, [-1, *self.tokens]), [1, 0, 2])
-        start = tf.constant(0), tokens, per_image(y), self.network.empty_cache(tf.shape(y)[0], y.dtype)
+        caches = self.network.empty_caches(passes * tf.shape(y)[0], y.dtype)
+        start = tf.constant(0), tokens, per_image(y), caches
         _, tokens, logdet, _ = tf.while_loop(lambda t, *_: t < self.tokens[0] - 1, advance, start)
         return tf.reshape(tf.transpose(tokens, [1, 0, 2]), [-1, *y.shape[1:]]), logdet
 
+    @contextlib.contextmanager
+    def _layer_by_layer(self) -> Iterator[None]:
+        """Make each layer a unit, so that training holds the activations of only one at a time.
 
-HEAD_WIDTH = 64
+        The inverse has to be one program, which updates its caches in place. So the block is a unit too, and
+        gets its weights as one slice.
+        """
+        weights = (scope.current().values or {}).get(self)
+        if weights is None:
+            yield
+            return
+        with scope.using(dropout_keys=salted_keys(self)), bind(self.network, weights):
+            yield
 
 
-def _dense(inputs: int, outputs: int) -> Linear:
-    return Linear(inputs, outputs, initializer=normal((3 * inputs) ** -0.5))
+class CausalTransformer(Module):
+    """[N, T, inputs] to [N, T, 2 inputs], where output t sees inputs 0 to t. The output starts at zero."""
+
+    def __init__(
+        self, length: int, inputs: int, classes: int, width: int, layers: int, dropout_p: float
+    ) -> None:
+        super().__init__()
+        check_positions(length)
+        if width > HEAD_WIDTH and width % HEAD_WIDTH:
+            raise FlowsError(f"--filters must be at most {HEAD_WIDTH} or a multiple of it, not {width}")
+        self.embed = self.child("embed", _dense(inputs, width))
+        self.positions = self.parameter("positions", [length, width], normal(0.01))
+        self.classes = self.parameter("classes", [classes, width], normal(0.01)) if classes else None
+        self.layers = [self.child(f"layer{i}", TransformerLayer(width, dropout_p)) for i in range(layers)]
+        self.last = self.child("proj_out", Linear(width, 2 * inputs, initializer=constant(0)))
+
+    def label(self, context: Context) -> tf.Tensor | None:
+        """What the label adds to each token: [N, width]."""
+        if self.classes is None or context is None:
+            return None
+        return tf.reshape(context, [-1, context.shape[-1]]) @ self.classes.value
+
+    def __call__(self, x: tf.Tensor, context: Context) -> tf.Tensor:
+        h, label = self.embed(x) + self.positions.value, self.label(context)
+        h = h if label is None else h + label[:, None]
+        for layer in self.layers:
+            h = layer(h)
+        return self.last(h)
+
+    def empty_caches(self, batch: tf.Tensor, dtype: tf.DType) -> list[Cache]:
+        length, width = self.positions.shape
+        return [[tf.zeros([length, batch, width], dtype)] * 2 for _ in self.layers]
+
+    def step(
+        self, x: tf.Tensor, label: Context, t: tf.Tensor, caches: list[Cache], temperatures: tf.Tensor
+    ) -> tuple[tf.Tensor, list[Cache]]:
+        """Output t from input t [N, inputs] and the caches of earlier ones; and new caches."""
+        h, updated = self.embed(x) + tf.gather(self.positions.value, t), []
+        h = h if label is None else h + label
+        for layer, cache in zip(self.layers, caches, strict=True):
+            h, cache = layer.step(h, t, cache, temperatures)
+            updated.append(cache)
+        return self.last(h), updated
 
 
 class TransformerLayer(Module):
@@ -83,6 +172,7 @@ class TransformerLayer(Module):
 
     def __init__(self, width: int, dropout_p: float) -> None:
         super().__init__()
+        self.heads = max(1, width // HEAD_WIDTH)
         self.ln1 = self.child("ln1", LayerNorm(width))
         self.qkv = self.child("qkv", _dense(width, 3 * width))
         self.proj = self.child("proj", _dense(width, width))
@@ -91,66 +181,62 @@ class TransformerLayer(Module):
         self.dropout = self.child("dropout", Dropout(dropout_p))
         self.contract = self.child("contract", _dense(4 * width, width))
 
-    def __call__(self, x: tf.Tensor, attention: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        x += self.proj(attention(self.qkv(self.ln1(x))))
+    @reusable
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        return self._mlp(x + self.proj(attend(self.qkv(self.ln1(x)), self.heads, causal=True)))
+
+    def step(self, x: tf.Tensor, t: tf.Tensor, cache: Cache, temperatures: tf.Tensor) -> tuple[Any, Cache]:
+        """The same for position t alone, [N, width]. Each image's scores are divided by its temperature."""
+        length, width = cache[0].shape[0], x.shape[-1]
+        depth = width // self.heads
+        q, *new = tf.split(self.qkv(self.ln1(x)), 3, -1)
+        cache = [tf.tensor_scatter_nd_update(a, [[t]], row[None]) for a, row in zip(cache, new, strict=True)]
+        k, v = (tf.reshape(table, [length, -1, depth]) for table in cache)
+        q = tf.reshape(q / (temperatures[:, None] * depth**0.5), [-1, depth])
+        scores = tf.reduce_sum(k * q, -1, keepdims=True)
+        scores = tf.where(tf.range(length)[:, None, None] <= t, scores, scores.dtype.min)
+        mixed = tf.reshape(tf.reduce_sum(tf.nn.softmax(scores, 0) * v, 0), [-1, width])
+        return self._mlp(x + self.proj(mixed)), cache
+
+    def _mlp(self, x: tf.Tensor) -> tf.Tensor:
         return x + self.contract(self.dropout(tf.nn.gelu(self.expand(self.ln2(x)))))
 
 
-class CausalTransformer(Module):
-    """[N, T, inputs] to [N, T, outputs], where output t sees inputs 0 to t. The output starts at zero."""
-
-    def __init__(
-        self, length: int, inputs: int, outputs: int, width: int, layers: int, dropout_p: float = 0.0
-    ) -> None:
-        super().__init__()
-        check_positions(length)
-        if width > HEAD_WIDTH and width % HEAD_WIDTH:
-            raise FlowsError(f"--filters must be at most {HEAD_WIDTH} or a multiple of it, not {width}")
-        self.length, self.width, self.heads = length, width, max(1, width // HEAD_WIDTH)
-        self.embed = self.child("embed", _dense(inputs, width))
-        self.positions = self.parameter("positions", [length, width], normal(0.01))
-        self.layers = [self.child(f"layer{i}", TransformerLayer(width, dropout_p)) for i in range(layers)]
-        self.last = self.child("proj_out", Linear(width, outputs, initializer=constant(0)))
-
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        h = self.embed(x) + self.positions.value
-        for layer in self.layers:
-            h = layer(h, lambda qkv: attend(qkv, self.heads, causal=True))
-        return self.last(h)
-
-    def empty_cache(self, batch: tf.Tensor, dtype: tf.DType) -> list[list[tf.Tensor]]:
-        """Keys and values for each layer: [T, N, width]."""
-        return [[tf.zeros([self.length, batch, self.width], dtype)] * 2 for _ in self.layers]
-
-    def step(
-        self, x: tf.Tensor, t: tf.Tensor, cache: list[list[tf.Tensor]]
-    ) -> tuple[tf.Tensor, list[list[tf.Tensor]]]:
-        """Output t [N, outputs] from input t [N, inputs] and the cache of earlier ones; and the new cache."""
-        depth = self.width // self.heads
-        updated: list[list[tf.Tensor]] = []
-
-        def attention(qkv: tf.Tensor) -> tf.Tensor:
-            q, *new = tf.split(qkv, 3, -1)
-            pairs = zip(cache[len(updated)], new, strict=True)
-            updated.append([tf.tensor_scatter_nd_update(old, [[t]], row[None]) for old, row in pairs])
-            k, v = (tf.reshape(table, [self.length, -1, depth]) for table in updated[-1])
-            scores = tf.reduce_sum(k * tf.reshape(q, [-1, depth]), -1, keepdims=True) * depth**-0.5
-            scores = tf.where(tf.range(self.length)[:, None, None] <= t, scores, scores.dtype.min)
-            return tf.reshape(tf.reduce_sum(tf.nn.softmax(scores, 0) * v, 0), [-1, self.width])
-
-        h = self.embed(x) + tf.gather(self.positions.value, t)
-        for layer in self.layers:
-            h = layer(h, attention)
-        return self.last(h), updated
+def _dense(inputs: int, outputs: int) -> Linear:
+    return Linear(inputs, outputs, initializer=normal((3 * inputs) ** -0.5))
 
 
-# Optimiser, batch and rate are those of the paper; the length and the warm-up are ours.
+class Unsqueeze(Squeeze):
+    """Each position becomes a patch again."""
+
+    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
+        height, width, channels = shape
+        return height * self.factor, width * self.factor, channels // self.factor**2
+
+    def apply(self, x: Value) -> Value:
+        return super().undo(x)
+
+    def undo(self, y: Value) -> Value:
+        return super().apply(y)
+
+
 _ADAMW: dict[str, Any] = dict(optimizer="adamw", beta2=0.95, weight_decay=1e-4, lr_schedule="cosine")
+_FULL_SIZE = common.settings(filters=768, blocks=8, steps_per_level=8, patch=2)
 PRESETS = {
+    "tarflow-imagenet64": Preset(
+        construct_published,
+        "TarFlow as published for ImageNet 64x64 likelihood",
+        _FULL_SIZE,
+        _ADAMW
+        | common.epochs(100, common.IMAGENET, 256)
+        | dict(lr=1e-4, lr_floor=1e-6, warmup_steps=math.ceil(common.IMAGENET / 256))
+        | dict(flip=True, max_grad_norm=0.0, ema_decay=0.0, init_bs=16),  # no weight is set from the data
+        (64, 64, 3),
+    ),
     "tarflow": Preset(
         construct,
         "TarFlow, a transformer autoregressive flow",
-        common.settings(filters=768, blocks=8, steps_per_level=8, patch=2),
+        _FULL_SIZE,
         _ADAMW | common.epochs(200, common.IMAGENET, 256) | dict(lr=1e-4, warmup_steps=5000),
     ),
     "tarflow-tiny": Preset(

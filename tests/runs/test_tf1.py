@@ -10,9 +10,11 @@ from flows.models.graphs import ModelGraphs
 from flows.models.registry import presets, resolve_spec
 from flows.models.spec import ModelSettings
 from flows.runs.checkpoints import read_checkpoint
-from flows.runs.importers.tf1 import SUFFIXES, variable_names
+from flows.runs.importers.flowpp import SUFFIXES, variable_names
 
-PUBLISHED = [name for name, preset in presets().items() if preset.shape]
+PUBLISHED = [
+    name for name, preset in presets().items() if preset.shape and name.startswith(("flowpp", "vflow"))
+]
 
 
 def hint(preset):

@@ -1,1 +1,110 @@
-"""Checkpoints of the programs that the published models came with."""
+"""Checkpoints of the programs that the published models came with: Flow++, VFlow, Glow and TarFlow."""
+
+import re
+from pathlib import Path
+
+from flows.data.options import parse_size
+from flows.data.provenance import declared_identity
+from flows.errors import FlowsError, file_errors, unknown
+from flows.files import PathLike
+from flows.gate import Output, guard
+from flows.models.registry import presets
+from flows.models.spec import ModelSettings, ModelSpec
+from flows.runs.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from flows.runs.importers import flowpp, glow, tarflow
+from flows.runs.importers.pth import open_pth
+from flows.runs.importers.variables import Given, Variables, open_saver
+from flows.runs.layout import Run
+from flows.settings import Count, convert, flag
+
+FAMILIES = (flowpp, glow, tarflow)
+
+
+def import_checkpoint(
+    prefix: PathLike,
+    out: PathLike,
+    model: str | None = None,
+    data_version: str | None = None,
+    step: int | None = None,
+    *,
+    size: int | str | None = None,
+    bits: int | None = None,
+    noise_std: float | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Convert a .pth file, or a TensorFlow 1 checkpoint such as model-1000, into the folder `out`.
+
+    The family and its sizes are read from the tensors. `model` (a preset), `size`, `bits`, `noise_std` and
+    `step` supply what the file does not say, and an error names those that are needed. Returns the new file.
+    """
+    source, stated = _find(Path(prefix)), ModelSettings(bits=bits, noise_std=noise_std)
+    if model is not None and model not in presets():
+        raise unknown("--model", model, (name for name, preset in presets().items() if preset.shape))
+    sides, step = None if size is None else parse_size(size), convert("--step", step, Count | None)
+    given = Given(source.name, model, sides, stated.bits, stated.noise_std, step)
+    data = declared_identity(data_version) if data_version else None
+    earlier = _earlier_imports(Run(out), overwrite)
+    try:
+        with open_pth(source) if source.is_file() else open_saver(source) as variables:
+            checkpoint = _convert(variables, given)
+        _require_agreement(checkpoint.spec, given)
+    except FlowsError as error:
+        raise FlowsError(f"cannot import {source}: {error}") from error
+    checkpoint.data, path = data, Run(out).checkpoint(checkpoint.step)
+    room = sum(array.nbytes for group in checkpoint.tensors.values() for array in group.values())
+    guard([Output("--out", path, _is_import, room)], [source])
+    write_checkpoint(path, checkpoint)
+    for stale in set(earlier) - {path}:
+        with file_errors("remove", stale):
+            stale.unlink()
+    return path
+
+
+import_tf1 = import_checkpoint
+
+
+def _find(path: Path) -> Path:
+    """The file or the prefix: from itself, from one of its files, or from a folder that holds only it."""
+    if path.is_dir():
+        found = sorted([*path.glob("*.index"), *path.glob("*.pth")])
+        if len(found) != 1:
+            raise FlowsError(f"{path} holds {len(found)} checkpoints: name one, as in model-1000 or NAME.pth")
+        path = found[0]
+    prefix = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
+    if not prefix.is_file() and not Path(f"{prefix}.index").is_file():
+        raise FlowsError(
+            f"neither {prefix} nor {prefix}.index exists: give a .pth file, or a prefix such as model-1000"
+        )
+    return prefix.absolute()
+
+
+def _earlier_imports(run: Run, overwrite: bool) -> list[Path]:
+    """The checkpoints that this import replaces. A run's own are never among them."""
+    found = run.checkpoints()
+    if run.config.exists() or not all(map(_is_import, found)):
+        raise FlowsError(f"{run.path} already holds a run or a checkpoint: give --out a new folder")
+    if found and not overwrite:
+        raise FlowsError(f"{run.path} already holds an import: give --out a new folder, or pass --overwrite")
+    return found
+
+
+def _is_import(path: Path) -> bool:
+    stored = read_checkpoint(path, groups=())
+    return stored.config is None and stored.state.keys() <= {"optimizer_steps"}
+
+
+def _convert(variables: Variables, given: Given) -> Checkpoint:
+    for family in FAMILIES:
+        if variables.matching(family.MARK):
+            return family.convert(variables, given)
+    some = ", ".join(sorted(variables.shapes)[:3]) or "none"
+    raise FlowsError(f"it is not from the Flow++, VFlow, Glow or TarFlow programs (its tensors: {some})")
+
+
+def _require_agreement(spec: ModelSpec, given: Given) -> None:
+    found = dict(model=spec.name, size=spec.shape[:2], bits=spec.bits, noise_std=spec.noise_std or 0)
+    for name, value in found.items():
+        if getattr(given, name) not in (None, value):
+            raise FlowsError(
+                f"it is a model with {flag(name)} {value}, not {getattr(given, name)}: drop that"
+            )

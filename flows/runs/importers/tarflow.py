@@ -1,0 +1,109 @@
+"""The PyTorch checkpoints of the TarFlow program."""
+
+import logging
+import math
+import re
+
+import numpy as np
+
+from flows.errors import FlowsError
+from flows.families.tarflow import HEAD_WIDTH
+from flows.models.code import Code
+from flows.models.graphs import ModelGraphs
+from flows.models.spec import ModelSettings, ModelSpec
+from flows.nn.module import Shape
+from flows.runs.checkpoints import Checkpoint
+from flows.runs.importers.variables import Given, Variables
+
+MARK = r"^blocks\.\d+\.(pos_embed|proj_in)"
+
+_FILE_NAME = r"_model_(?P<patch>\d+)_\d+_\d+_\d+_(?P<noise>uniform|\d+\.\d+)"
+_WORDS = {
+    **dict(positions="pos_embed", classes="class_embed", embed="proj_in", W="weight", g="weight", b="bias"),
+    **dict(ln1="attention.norm", qkv="attention.qkv", proj="attention.proj"),
+    **dict(ln2="mlp.norm", expand="mlp.main.0", contract="mlp.main.2"),
+}
+
+
+def convert(variables: Variables, given: Given) -> Checkpoint:
+    """The program keeps no average, so its weights stand for ours too."""
+    model = ModelGraphs(_spec(variables, given))
+    names = {path: variable_name(path) for path in model.layout.shapes}
+    variables.require("TarFlow", names.values(), variables.matching(r"^var$|\.attn_mask$"))
+    if "var" in variables.shapes and (variables.load("var") != 1).any():
+        raise FlowsError(
+            "its `var` is not all ones, as in the volume-preserving variant, which is unsupported"
+        )
+    arrays = {
+        path: _read(variables, names[path], shape, model.shape[-1])
+        for path, shape in model.layout.shapes.items()
+    }
+    return Checkpoint(model.spec, given.step or 0, {"raw": arrays, "ema": arrays})
+
+
+def variable_name(path: str) -> str:
+    """Their name for one of our parameters."""
+    path = re.sub(r"flow/block(\d+)/net", r"blocks.\1", path).replace("/layer", "/attn_blocks.")
+    return ".".join(_WORDS.get(word, word) for word in path.split("/"))
+
+
+def _read(variables: Variables, name: str, shape: Shape, channels: int) -> np.ndarray:
+    """Their matrices are [out, in]. Their tokens are [channel, row, column], and ours have channels last."""
+    transposed = name.endswith("weight")
+    array = variables.read(name, shape[::-1] if transposed else shape)
+    array = array.T if transposed else array
+    if name.endswith("proj_in.weight"):
+        array = array.reshape(channels, -1, shape[-1]).swapaxes(0, 1)
+    elif ".proj_out." in name:
+        array = array.reshape(*shape[:-1], 2, channels, -1).swapaxes(-1, -2)
+    elif (
+        name.endswith("pos_embed") and int(name.split(".")[1]) % 2
+    ):  # their odd blocks reverse it as they run
+        array = array[::-1]
+    return np.ascontiguousarray(array).reshape(shape)
+
+
+def _spec(variables: Variables, given: Given) -> ModelSpec:
+    width, values = variables.shape("blocks.0.proj_in.weight", 2)
+    tokens = variables.shape("blocks.0.pos_embed", 2)[0]
+    if variables.shape("blocks.0.proj_out.weight", 2)[0] == values:
+        raise FlowsError("it is the volume-preserving variant of TarFlow (no scales), which is unsupported")
+    if width % HEAD_WIDTH:
+        raise FlowsError(f"its width of {width} is not made of heads of {HEAD_WIDTH}, as TarFlow's is")
+    if (side := math.isqrt(tokens)) ** 2 != tokens:
+        raise FlowsError(f"its {tokens} positions do not make a square image, as TarFlow's do")
+    named = re.search(_FILE_NAME, given.name)
+    patch = _patch(
+        values, given.size[0] // side if given.size else None, int(named["patch"]) if named else None
+    )
+    settings = ModelSettings(
+        filters=width,
+        blocks=variables.count(r"blocks\.0\.attn_blocks\.(\d+)\."),
+        steps_per_level=variables.count(r"blocks\.(\d+)\."),
+        patch=patch,
+        noise_std=_noise_std(given.noise_std, named["noise"] if named else None),
+    )
+    classes = variables.shapes.get("blocks.0.class_embed", ())[:1]
+    shape = side * patch, side * patch, values // patch**2
+    return Code().describe("tarflow-imagenet64", shape, settings, classes=classes[0] if classes else None)
+
+
+def _patch(values: int, *stated: int | None) -> int:
+    """The side of a patch with this many values. Unless one is stated, images are grey or RGB."""
+    fitting = [patch for patch in range(1, 65) if values % patch**2 == 0]
+    usual = [patch for patch in fitting if values // patch**2 <= 4]
+    return next((patch for patch in stated if patch in (usual or fitting)), None) or fitting[-1]
+
+
+def _noise_std(given: float | None, word: str | None) -> float:
+    named = 0.0 if word == "uniform" else float(word or 0) or None
+    if given is None and named is None:
+        raise FlowsError(
+            "only the name of a TarFlow checkpoint says its noise, and this one's does not: add "
+            "--noise-std S, or --noise-std 0 for the uniform noise of a likelihood model"
+        )
+    if None not in (given, named) and given != named:
+        logging.getLogger("flows").warning(
+            "taking --noise-std %g, though the file's name says %s", given, word
+        )
+    return (named or 0.0) if given is None else given
