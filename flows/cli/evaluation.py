@@ -1,8 +1,5 @@
 """`flows evaluate`, `compare`, `ood` and `report`."""
 
-import dataclasses
-import logging
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,8 +8,7 @@ import tyro
 from flows.cli.model_flags import ModelFlags
 from flows.distributed import EXIT_STOPPED, ClusterOptions, StopSignals, job
 from flows.evaluation.options import EvaluationOptions, ReportOptions, ScoringOptions, WatchOptions
-from flows.evaluation.result import Evaluation
-from flows.files import write_json
+from flows.models.code import Code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +24,7 @@ class Evaluate(ModelFlags):
     def execute(self) -> int:
         options = self.evaluation
         with StopSignals() as stop, job(self.cluster) as group:
+            from flows.evaluation.result import Evaluation
             from flows.evaluation.run import EvaluationJob, Stopped
             from flows.evaluation.watch import watch
             from flows.runs.load import load_shared
@@ -47,44 +44,40 @@ class Evaluate(ModelFlags):
                         self.watching,
                         show,
                         self.weights,
-                        self.model,
+                        self.code,
                     )
                     return 0
                 model, stored = load_shared(
-                    group, self.checkpoint, self.weights, self.model, options.precision
+                    group, self.checkpoint, self.weights, self.code, options.precision
                 )
                 result = EvaluationJob(group, model, stored, self.weights, self.data, options).run(stop)
             except Stopped:
                 return EXIT_STOPPED
-            show(result)
-            return 0 if math.isfinite(result.bpd) else 1
+            show(result.require_finite())
+            return 0
 
 
 @dataclass(frozen=True)
 class Compare:
-    """The paired difference between two evaluations of the same images, second minus first."""
+    """The paired difference of two evaluations, second minus first; or a table of more, over seeds."""
 
-    first: tyro.conf.Positional[Path]
-    """The --json or --per-image file of an evaluation, or a run folder with an evaluation.json."""
-    second: tyro.conf.Positional[Path]
-    """Another such file or folder."""
+    results: tyro.conf.Positional[tuple[Path, ...]]
+    """The --json or --per-image files of evaluations, or run folders with an evaluation.json."""
     confidence: float = 0.95
-    """Of the interval."""
+    """Of the interval between two."""
     json: Path | None = None
     """Write the comparison to this file."""
+    table: Path | None = None
+    """Write the table to this .md, .tex or .csv file."""
+    plot: Path | None = None
+    """Draw the runs' validation curves in this .png or .pdf file."""
+    overwrite: bool = False
+    """Replace those files even if they are not earlier outputs of this kind."""
 
     def execute(self) -> int:
-        from flows.evaluation.compare import compare
-        from flows.evaluation.result import result_file
-        from flows.using.outputs import check_files
+        from flows.reports.compare import compare
 
-        check_files({"--json": self.json}, [result_file(self.first), result_file(self.second)])
-        comparison = compare(self.first, self.second, self.confidence)
-        for warning in comparison.warnings:
-            logging.getLogger("flows").warning("%s", warning)
-        print(comparison.summary())
-        if self.json:
-            write_json(self.json, dataclasses.asdict(comparison))
+        print(compare(**vars(self)).summary())
         return 0
 
 
@@ -100,6 +93,10 @@ class Ood(ModelFlags):
     """A second checkpoint, trained on more general images, for the likelihood ratio."""
     reference_model: str | None = None
     """module:function that builds the second model, if it is not a preset."""
+    reference_coupling: str | None = None
+    """module:Class of the second model's coupling, if it is your own."""
+    reference_conditioner: str | None = None
+    """module:function of the second model's conditioner, if it is your own."""
     scoring: ScoringOptions = ScoringOptions(iw_samples=1)
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
 
@@ -108,7 +105,8 @@ class Ood(ModelFlags):
             from flows.evaluation.ood import tell_apart
             from flows.runs.load import load_shared
 
-            named = [(self.checkpoint, self.model), (self.reference, self.reference_model)]
+            parts = self.reference_model, self.reference_coupling, self.reference_conditioner
+            named = [(self.checkpoint, self.code), (self.reference, Code(*parts, self.check, self.edited))]
             precision, sets = self.scoring.precision, {"data": self.data, "other": self.other}
             loaded = [load_shared(group, path, self.weights, code, precision) for path, code in named if path]
             result = tell_apart(group, loaded, self.weights, {**sets}, self.scoring)
@@ -125,10 +123,19 @@ class Report:
     """A run folder, or the output of import-tf1."""
     model: str | None = None
     """module:function that builds the model, if it is not a preset."""
+    coupling: str | None = None
+    """module:Class of the model's coupling, if it is your own."""
+    conditioner: str | None = None
+    """module:function of the model's conditioner, if it is your own."""
+    check: bool = True
+    """Check your own code before the quick evaluation."""
+    edited: bool = False
+    """Go on although the code no longer computes what it did when the checkpoint was saved."""
     page: ReportOptions = field(default_factory=ReportOptions)
 
     def execute(self) -> int:
         from flows.reports.report import write_report
 
-        print(f"wrote {write_report(self.run, self.page, self.model)}")
+        code = Code(self.model, self.coupling, self.conditioner, self.check, self.edited)
+        print(f"wrote {write_report(self.run, self.page, code)}")
         return 0

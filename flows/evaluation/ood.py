@@ -10,6 +10,7 @@ Plain likelihood favours simple images, whatever the model was trained on; the o
 import dataclasses
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import cv2
@@ -17,17 +18,19 @@ import numpy as np
 from scipy import stats
 
 from flows.data.options import Split
-from flows.data.store import ArrayOptions, ImageSet, provenance_warnings
+from flows.data.store import ArrayOptions, ImageSet
 from flows.distributed import Group, job
 from flows.errors import FlowsError
+from flows.evaluation.inputs import leak_findings
 from flows.evaluation.options import ScoringOptions
-from flows.evaluation.scoring import bits_per_dim
-from flows.files import PathLike, write_json
+from flows.evaluation.scoring import Scorer, bits_per_dim
+from flows.files import PathLike, read_json, write_json
+from flows.gate import Output, guard
 from flows.models.model import Model
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
 from flows.using.inputs import Data, chunks, first_rows, open_for
-from flows.using.outputs import check_files, write_columns
+from flows.using.outputs import write_columns
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -76,6 +79,7 @@ def detect(
     precision: Literal["float32", "float64"] = "float32",
     json: PathLike | None = None,
     per_image: PathLike | None = None,
+    overwrite: bool = False,
     flow_constructor: Constructor = None,
     reference_constructor: Constructor = None,
     split: Split = "valid",
@@ -83,7 +87,9 @@ def detect(
 ) -> Detection:
     """How well each score tells the foreign images `other` from `data`. The flags of `flows ood`."""
     files: Any = (json, per_image)
-    options = ScoringOptions(iw_samples, limit, seed, precision, *files, split, arrays or ArrayOptions())
+    options = ScoringOptions(
+        iw_samples, limit, seed, precision, *files, overwrite, split, arrays or ArrayOptions()
+    )
     with job() as group:
         loaded = [load_shared(group, checkpoint, weights, flow_constructor, precision)]
         if reference is not None:
@@ -100,6 +106,8 @@ def tell_apart(
 ) -> Detection:
     """`detect`, for the `loaded` model and perhaps its reference, on the `sources` "data" and "other"."""
     (model, stored), second = loaded[0], loaded[1][0] if loaded[1:] else None
+    for each, _ in loaded:
+        each.require_bound()
     if second and (second.shape, second.levels) != (model.shape, model.levels):
         raise FlowsError(
             f"--reference takes {second.spec.bits}-bit images of shape {second.shape}, but the model "
@@ -110,14 +118,24 @@ def tell_apart(
         for name, source in sources.items()
     }
     inputs = [*(described.path for _, described in loaded), *(images.path for images in sets.values())]
-    group.on_chief(lambda: check_files({"--json": options.json, "--per-image": options.per_image}, inputs))
+    outputs = [
+        Output("--json", options.json, lambda path: "reference_weights_hash" in (read_json(path) or {})),
+        Output("--per-image", options.per_image, _is_table_of_scores),
+    ]
+    group.on_chief(lambda: guard(outputs, inputs, options.overwrite))
+    for each, _ in loaded:
+        each.check()
+    seen, warnings = group.on_chief(lambda: leak_findings(stored, sets["data"]))
     audit: dict[str, Any] = {
         **{name: getattr(options, name) for name in ("iw_samples", "seed", "precision")},
         "weights": weights,
         "weights_hash": model.weights_hash(),
         "reference_weights_hash": second.weights_hash() if second else None,
         **{name: images.identity() for name, images in sets.items()},
-        "warnings": provenance_warnings(stored.data, sets["data"].identity()),
+        "checked": model.checked,
+        "likelihood": "p(x)",  # foreign images have no labels
+        **seen,
+        "warnings": warnings,
         "version": __version__,
     }
     group.require_same("the images and settings", audit)
@@ -138,6 +156,11 @@ def tell_apart(
     return result
 
 
+def _is_table_of_scores(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(64).startswith(b"set,index,likelihood,")
+
+
 def _scores(
     model: Model, reference: Model | None, group: Group, images: ImageSet, options: ScoringOptions
 ) -> dict[str, np.ndarray]:
@@ -147,8 +170,9 @@ def _scores(
         values = bits_per_dim(scorer, group, images, options.iw_samples, options.seed, quiet=False)
         assert values is not None
         if len(bad := np.flatnonzero(~np.isfinite(values))):
+            cause = Scorer(scorer, images, None, options.seed).why_not_finite(bad[0])
             raise FlowsError(
-                f"image {bad[0]} of {images.path} has a non-finite score: try --precision float64"
+                f"image {bad[0]} of {images.path or 'the array'} has a non-finite score: {cause}"
             )
         return values
 

@@ -46,6 +46,8 @@ class ScoringOptions(Checked):
     """Write the result to this file."""
     per_image: Path | None = None
     """Write each image's result to this CSV file."""
+    overwrite: bool = False
+    """Replace those files even if they are not earlier results of this kind."""
     split: Split = "valid"
     """Which file of a folder."""
     arrays: ArrayOptions = field(default_factory=ArrayOptions)
@@ -55,6 +57,10 @@ class ScoringOptions(Checked):
 class EvaluationOptions(ScoringOptions):
     """What to measure, and where to write it."""
 
+    tolerance: Annotated[float, Interval(gt=0)] | None = None
+    """Estimate the bound to within this many bits/dim (95%), such as 0.001, taking few images to K."""
+    labels: bool = True
+    """Score a conditional model with the labels beside the data, as p(x | y); without them, as p(x)."""
     save_every: Amount = 60.0
     """Seconds between saves of the progress, which lies beside the result."""
     micro_batch: Annotated[int, Interval(ge=1, le=1024)] | None = None
@@ -94,4 +100,6 @@ class ReportOptions(Checked):
     """One grid of samples for each."""
     count: Annotated[int, Interval(ge=1, le=1024)] = 16
     """Samples per grid."""
+    overwrite: bool = False
+    """Replace --out even if it is not an earlier report."""
     arrays: ArrayOptions = field(default_factory=ArrayOptions)

@@ -1,35 +1,36 @@
 """An evaluation from start to end: load, take up saved progress, score, save, write the result."""
 
 import dataclasses
-import hashlib
 import logging
 import time
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from flows.data.options import Split
-from flows.data.provenance import overlap, provenance_warnings
-from flows.data.store import ArrayOptions, ImageSet
+from flows.data.options import ArrayOptions, Split
+from flows.data.provenance import digest
+from flows.data.store import ImageSet
 from flows.distributed import ClusterOptions, Group, StopSignals, job
 from flows.errors import FlowsError
+from flows.evaluation.code import code_digest
+from flows.evaluation.drawing import Drawing
+from flows.evaluation.inputs import labels_for, leak_findings, was_chosen_on
 from flows.evaluation.options import EvaluationOptions
-from flows.evaluation.progress import Progress
+from flows.evaluation.records import repeated
 from flows.evaluation.result import Evaluation
-from flows.evaluation.scoring import ROUND_SECONDS, score
+from flows.evaluation.saved import result_outputs
+from flows.evaluation.scoring import Scorer
 from flows.files import PathLike
+from flows.gate import guard
+from flows.models.code import Code, Named
 from flows.models.model import Model
-from flows.models.sums import in_bits, milestones
+from flows.models.sums import milestones
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
-from flows.using.inputs import Data, checksums_of, first_rows, open_for
-from flows.using.outputs import check_files
+from flows.using.inputs import Data, first_rows, open_for
 from flows.version import __version__
 
 log = logging.getLogger("flows")
-
-REPEATABLE = 1e-4  # bits/dim within which a saved draw must come out again
 
 
 class Stopped(Exception):
@@ -37,35 +38,47 @@ class Stopped(Exception):
 
 
 def evaluate(
-    checkpoint: PathLike,
+    checkpoint: PathLike | Model,
     data: Data,
     *,
     iw_samples: int = EvaluationOptions.iw_samples,
+    tolerance: float | None = None,
     limit: int | None = None,
     seed: int = 0,
+    labels: Any = True,
     weights: str = "ema",
     precision: Literal["float32", "float64"] = "float32",
     json: PathLike | None = None,
     per_image: PathLike | None = None,
+    overwrite: bool = False,
     save_every: float = EvaluationOptions.save_every,
     micro_batch: int | None = None,
     flow_constructor: Constructor = None,
+    coupling: Named = None,
+    conditioner: Named = None,
+    check: bool = True,
+    edited: bool = False,
     split: Split = "valid",
     arrays: ArrayOptions | None = None,
     cluster: ClusterOptions | None = None,
 ) -> Evaluation:
-    """The `iw_samples`-sample bound of `checkpoint` on `data`, a folder, a file or an array of images.
+    """The `iw_samples`-sample bound of a checkpoint or a model on `data`: a folder, a file or an array.
 
-    The arguments are the flags of `flows evaluate`. Under `mpiexec` all ranks call this, and all get the
-    result. After SIGTERM, SIGUSR1 or SIGINT all raise `Stopped`.
+    The arguments are the flags of `flows evaluate`. `labels` may also be an array with each image's class.
+    Under `mpiexec` all ranks call this, and all get the result. After SIGTERM, SIGUSR1 or SIGINT all raise
+    `Stopped`.
     """
-    files: Any = (json, per_image)
+    given = locals() | {"arrays": arrays or ArrayOptions(), "labels": labels is not False}
     options = EvaluationOptions(
-        iw_samples, limit, seed, precision, *files, split, arrays or ArrayOptions(), save_every, micro_batch
+        **{field.name: given[field.name] for field in dataclasses.fields(EvaluationOptions)}
     )
+    code = flow_constructor
+    if not isinstance(code, Code):
+        code = Code(code, coupling, conditioner, check, edited)
     with StopSignals() as stop, job(cluster) as group:
-        model, stored = load_shared(group, checkpoint, weights, flow_constructor, precision)
-        return EvaluationJob(group, model, stored, weights, data, options).run(stop)
+        model, stored = load_shared(group, checkpoint, weights, code, precision)
+        classes = None if isinstance(labels, bool) else labels
+        return EvaluationJob(group, model, stored, weights, data, options, classes).run(stop)
 
 
 def evaluate_run(
@@ -78,8 +91,11 @@ def evaluate_run(
     labels: np.ndarray | None = None,
 ) -> Evaluation | None:
     """The closing evaluation of a run, whose averaged weights `model` holds. None if `stop` came first."""
+    work = EvaluationJob(
+        group, model, stored, "ema", images, dataclasses.replace(options, overwrite=True), labels
+    )
     try:
-        return EvaluationJob(group, model, stored, "ema", images, options).run(stop)
+        return work.run(stop, keep_draws=False).require_finite()
     except Stopped:
         return None
 
@@ -101,120 +117,90 @@ class EvaluationJob:
         weights: str,
         data: Data,
         options: EvaluationOptions,
+        labels: Any = None,
     ) -> None:
+        model.require_bound()
         whole = open_for(model.spec, data, options.split, options.arrays)
-        self._group, self._model, self._options = group, model, options
+        group.on_chief(lambda: guard(result_outputs(options), [stored.path, whole.path], options.overwrite))
+        self._group, self._stored, self.options = group, stored, options
+        images = first_rows(whole, options.limit)
+        known = labels_for(stored, whole, labels) if options.labels else None
+        self._scorer = Scorer(model, images, None if known is None else known[: len(images)], options.seed)
         model.micro_batch = options.micro_batch or model.micro_batch
-        self._images = first_rows(whole, options.limit)
-        self._cautions = provenance_warnings(stored.data, self._images.identity())
-        outputs = {"--json": options.json, "--per-image": options.per_image}
-        group.on_chief(lambda: check_files(outputs, [stored.path, whole.path]))
-        self._checksums = checksums_of(self._images)
-        key = {
+        model.check()
+        self._key = {
             "weights_hash": model.weights_hash(),
             "model": model.spec.to_json(),
             "data": whole.identity()["fingerprint"],
             "seed": options.seed,
             "bits": model.spec.bits,
             "precision": options.precision,
+            **({} if known is None else {"conditional": True}),
         }
-        images_hash = hashlib.sha256(self._checksums.tobytes()).hexdigest()[:32]
-        group.require_same("the evaluation", {**key, "data": images_hash, "iw_samples": options.iw_samples})
-        result_file = options.json or options.per_image
-        self.progress = Progress(result_file.parent if result_file else Path(), key)
+        content = {
+            "images_hash": digest(images.checksums()),
+            "labels_hash": None if known is None else digest(known[: len(images)]),
+        }
+        amounts = {"iw_samples": options.iw_samples, "tolerance": options.tolerance}
+        group.require_same("the evaluation", {**self._key, "data": content, **amounts})
         self.audit: dict[str, Any] = {
-            **key,
-            "weights": weights,
+            **self._key,
+            **content,
+            "conditional": known is not None,
+            "likelihood": "p(x)" if known is None else "p(x | y)",
+            "exact": model.parts.exact,
+            "tolerance": options.tolerance,
+            "code_digest": group.on_chief(lambda: code_digest(model)),
+            "checked": model.checked,
+            "weights": weights if stored.path else "given",
             "step": stored.step,
             "checkpoint": stored.path and str(stored.path.absolute()),
+            "parameters": model.layout.size,
+            "training": stored.config and {"seconds": stored.state.get("seconds"), "config": stored.config},
             "data": whole.identity(),
-            "images_hash": images_hash,
             "data_path": whole.path and str(whole.path.absolute()),
             "data_split": options.split,
             "data_options": dataclasses.asdict(options.arrays),
             "trained_on": stored.data,
-            "chosen_on_these_images": _was_chosen_on(stored, self._images),
+            "chosen_on_these_images": was_chosen_on(stored, images),
             "device": group.device,
             "ranks": group.size,
             "version": __version__,
         }
 
-    def run(self, stop: StopSignals) -> Evaluation:
+    def run(self, stop: StopSignals, keep_draws: bool = True) -> Evaluation:
         """The result, on every rank. All raise `Stopped` if `stop` comes first."""
-        group, options = self._group, self._options
-        for caution in self._cautions:
-            log.warning("%s", caution)
-        starts = group.on_chief(self._take_up_progress)
-        self.audit["reused_draws"] = int(starts["draws"].sum(dtype=np.int64))
-        saved_at = time.monotonic()
-        work = (self._model, group, self._images, starts, options.iw_samples, options.seed)
-        for rows, records in score(*work, lambda: stop.received, min(ROUND_SECONDS, options.save_every)):
-            if group.is_chief:
-                self.progress.add(rows, records)
-                if time.monotonic() - saved_at >= options.save_every:
-                    self._save()
-                    saved_at = time.monotonic()
-        if result := group.on_chief(self._finish):
-            return result
-        raise Stopped
-
-    def _take_up_progress(self) -> np.ndarray:
-        count, iw_samples = len(self._images), self._options.iw_samples
-        self.progress.load()
-        starts = self.progress.prepare(self._checksums, iw_samples)
-        if starts["draws"].any() and not self._repeats(int(np.argmax(starts["draws"] > 0))):
-            log.warning("the model no longer gives the numbers in %s: starting again", self.progress.path)
-            self.progress.forget()
-            starts = self.progress.prepare(self._checksums, iw_samples)
-        log.info("evaluating %d images with K = %d", count, iw_samples)
-        if iw_samples > 1 and self._model.parts.exact:
-            log.info("note: this model's bound is exact, so --iw-samples 1 gives the same figure sooner")
-        if reused := int(starts["draws"].sum(dtype=np.int64)):
-            log.info("%s", f"reusing {reused:,} of {count * iw_samples:,} draws from {self.progress.path}")
-        return starts
-
-    def _repeats(self, row: int) -> bool:
-        """Whether a saved draw comes out again. No key can tell that a constructor's code was edited."""
-        model, rows = self._model, np.array([row])
-        terms = model.draw_terms(model.to_levels(self._images.read(rows)), rows, range(1), self._options.seed)
-        nats = np.array([terms.log_weight[0, 0], self.progress.at(1)["log_sum"][row]])
-        return bool(np.isclose(*in_bits(nats, model.dims), rtol=1e-6, atol=REPEATABLE, equal_nan=True))
-
-    def _save(self) -> bool:
-        try:
-            if self.progress.unsaved:
-                self.progress.save()
-        except FlowsError as error:
-            log.warning("progress is not saved: %s", error)
-        return not self.progress.unsaved
-
-    def _finish(self) -> Evaluation | None:
-        options, count = self._options, len(self._images)
-        sums = {draws: self.progress.at(draws)[:count] for draws in milestones(options.iw_samples)}
-        if not sums[options.iw_samples]["draws"].all():
-            saved = self._save() and self.progress.path.exists()
-            log.info("stopped%s", f"; the same command continues from {self.progress.path}" if saved else "")
-            return None
-        if options.json or options.per_image or self.progress.path.exists():
-            self._save()  # a short evaluation that was asked for no file leaves none
-        result = Evaluation.from_sums(sums, self._checksums, self._model.dims, self.audit, self._cautions)
-        for warning in result.warnings[len(self._cautions) :]:
+        group, began = self._group, time.monotonic()
+        early = group.on_chief(lambda: leak_findings(self._stored, self._scorer.images)[1])
+        for warning in early:
             log.warning("%s", warning)
-        for note in result.notes:
-            log.info("note: %s", note)
-        try:
-            if options.per_image:
-                result.write_csv(options.per_image)
-            if options.json:
-                result.write_json(options.json)
-        except FlowsError:
-            log.info("%s", result.summary())  # days of work must not go with a full disk
-            raise
+        drawing = Drawing(self._scorer, self.options, self._key, self.audit["code_digest"])
+        if not drawing.run(group, stop):
+            raise Stopped
+
+        def finish() -> Evaluation:
+            drawing.secure()
+            result = self._result(drawing, time.monotonic() - began)
+            for warning in (warning for warning in result.warnings if warning not in early):
+                log.warning("%s", warning)
+            for note in result.notes:
+                log.info("note: %s", note)
+            try:
+                result.write(self.options)
+            except FlowsError:
+                log.info("%s", result.summary())  # days of work must not go with a full disk
+                raise
+            drawing.tidy(keep_draws)
+            return result
+
+        return group.on_chief(finish)
+
+    def _result(self, drawing: Drawing, seconds: float) -> Evaluation:
+        plan, images, wanted = drawing.plan, self._scorer.images, milestones(self.options.iw_samples)
+        sums = {k: repeated(plan.at(1), k) if self.audit["exact"] else plan.at(k) for k in wanted}
+        seen, cautions = leak_findings(self._stored, images, wait=seconds)
+        audit = self.audit | seen | {"draws": plan.draws, "reused_draws": plan.draws - drawing.drawn}
+        result = Evaluation.from_sums(sums, images.checksums(), plan.dims, audit, cautions, plan.estimate)
+        if result.non_finite:
+            result.audit["non_finite_cause"] = self._scorer.why_not_finite(result.non_finite[0])
         return result
-
-
-def _was_chosen_on(stored: Checkpoint, images: ImageSet) -> bool:
-    """Whether `stored` was its run's best checkpoint by a validation on any of `images`."""
-    selected_on = stored.state.get("selected_on")
-    is_best = stored.state.get("best_step") == stored.step
-    return bool(is_best and selected_on and overlap(selected_on, images.identity()))

@@ -3,61 +3,101 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from flows.backend import on_gpu, workers
 from flows.data.store import ImageSet
 from flows.distributed import Group
+from flows.evaluation.records import add_draws, no_draws
 from flows.meter import Meter
+from flows.models.bound import Terms
 from flows.models.model import Model
-from flows.models.sums import add_draws, bound, milestones, no_draws
+from flows.models.sums import bound, milestones
 
 ROUND_SECONDS = 8.0
 
 
-def score(
-    model: Model,
-    group: Group,
-    images: ImageSet,
-    starts: np.ndarray,
-    iw_samples: int,
-    seed: int,
-    should_stop: Callable[[], bool],
-    round_seconds: float = ROUND_SECONDS,
-    quiet: bool = False,
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Bring the first images from their records `starts` to `iw_samples` draws.
+class News(NamedTuple):
+    """What the ranks have done since they last met."""
 
-    About every `round_seconds`, every rank gets everyone's news: rows of the data, and a record that each
-    has reached. The clock decides only when the ranks meet, never what is computed. All end together: when
-    done, or once `should_stop` is true on any rank.
-    """
-    records, wanted = starts.copy(), milestones(iw_samples)
-    mine = np.flatnonzero(starts["draws"] < iw_samples)[group.rank :: group.size]
-    calls = _calls(mine, starts["draws"][mine], iw_samples, batch_size(model))
-    done, total, quota = int(starts["draws"].sum(dtype=np.int64)), len(starts) * iw_samples, 1
-    with Meter(done, total, "draws", shown=group.is_chief and not quiet) as meter:
-        while done < total:
-            began, news = time.monotonic(), []
-            for rows, draws in itertools.islice(calls, quota):
-                if should_stop():
-                    break
-                terms = model.draw_terms(model.to_levels(images.read(rows)), rows, draws, seed)
-                running = add_draws(records[rows], terms)
-                records[rows] = running[:, -1]
-                kept = running[:, np.isin(running["draws"][0], [*wanted, draws.stop])]
-                news.append((running.size, np.repeat(rows, kept.shape[1]), kept.ravel()))
-            reports = group.allgather((news, time.monotonic() - began, should_stop()))
-            everyones, seconds, stops = zip(*reports, strict=True)
-            if news := list(itertools.chain(*everyones)):
-                counts, owners, reached = zip(*news, strict=True)
-                done += sum(counts)
-                meter.advance(sum(counts))
-                yield np.concatenate(owners), np.concatenate(reached)
-            if any(stops):
-                return
-            quota = max(1, min(8 * quota, int(quota * round_seconds / max(1e-6, *seconds))))
+    draws: int
+    rows: np.ndarray
+    """Of the data. A row may come several times."""
+    records: np.ndarray
+    """One that each of them has reached."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """All that log w depends on, apart from the row and the number of the draw."""
+
+    model: Model
+    images: ImageSet
+    labels: np.ndarray | None
+    seed: int
+
+    def terms(self, rows: np.ndarray, draws: range) -> Terms:
+        levels, labels = self._inputs(rows)
+        return self.model.draw_terms(levels, rows, draws, self.seed, labels)
+
+    def score(
+        self,
+        group: Group,
+        rows: np.ndarray,
+        starts: np.ndarray,
+        goal: int,
+        should_stop: Callable[[], bool],
+        round_seconds: float = ROUND_SECONDS,
+        quiet: bool = False,
+    ) -> Iterator[News]:
+        """Bring `rows` from their records `starts` to `goal` draws, with news about every `round_seconds`.
+
+        The clock decides only when the ranks meet, never what is computed. All end together: when done, or
+        once `should_stop` is true on any rank.
+        """
+        records, wanted = starts.copy(), milestones(goal)
+        mine = np.flatnonzero(starts["draws"] < goal)[group.rank :: group.size]
+        calls = _calls(mine, starts["draws"][mine], goal, batch_size(self.model))
+        done, total, quota = int(starts["draws"].sum(dtype=np.int64)), len(rows) * goal, 1
+        with Meter(done, total, "draws", shown=group.is_chief and not quiet) as meter:
+            while done < total:
+                began, news = time.monotonic(), []
+                for places, draws in itertools.islice(calls, quota):
+                    if should_stop():
+                        break
+                    running = add_draws(records[places], self.terms(rows[places], draws))
+                    records[places] = running[:, -1]
+                    kept = running[:, np.isin(running["draws"][0], [*wanted, draws.stop])]
+                    news.append(News(running.size, np.repeat(rows[places], kept.shape[1]), kept.ravel()))
+                reports = group.allgather((news, time.monotonic() - began, should_stop()))
+                everyones, seconds, stops = zip(*reports, strict=True)
+                if news := list(itertools.chain(*everyones)):
+                    counts, owners, reached = zip(*news, strict=True)
+                    done += sum(counts)
+                    meter.advance(sum(counts))
+                    yield News(sum(counts), np.concatenate(owners), np.concatenate(reached))
+                if any(stops):
+                    return
+                quota = max(1, min(8 * quota, int(quota * round_seconds / max(1e-6, *seconds))))
+
+    def why_not_finite(self, row: int) -> str:
+        """The likely cause of a non-finite weight for this image."""
+        model, (levels, labels) = self.model, self._inputs(np.array([row]))
+        if not np.isfinite(model.weights).all():
+            return model.why_not_finite()
+        layer = model.first_non_finite(levels, self.seed, 0, [0], labels)
+        cause = f"the model fails at {layer}" if layer else "the model overflows on some draws"
+        return (
+            f"{cause}; try {'--precision float64, or ' * (model.precision != 'float64')}an earlier checkpoint"
+        )
+
+    def _inputs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        return self.model.to_levels(self.images.read(rows)), None if self.labels is None else self.labels[
+            rows
+        ]
 
 
 def bits_per_dim(
@@ -72,11 +112,12 @@ def bits_per_dim(
     quiet: bool = True,
 ) -> np.ndarray | None:
     """Each image's bound [N], on every rank; None if `should_stop` cut it short. Nothing is saved."""
+    scorer, goal = Scorer(model, images, labels, seed), 1 if model.parts.exact else iw_samples
     final = no_draws(len(images))
-    for rows, records in score(
-        model, group, images, final.copy(), iw_samples, seed, should_stop, quiet=quiet
+    for _, rows, records in scorer.score(
+        group, np.arange(len(final)), final.copy(), goal, should_stop, quiet=quiet
     ):
-        complete = records["draws"] == iw_samples
+        complete = records["draws"] == goal
         final[rows[complete]] = records[complete]
     return bound(final, model.dims) if final["draws"].all() else None
 

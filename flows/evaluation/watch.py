@@ -3,27 +3,32 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from flows.data.store import open_images
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.evaluation.options import EvaluationOptions, WatchOptions
-from flows.evaluation.result import Evaluation, read_evaluation
+from flows.evaluation.result import Evaluation
 from flows.evaluation.run import EvaluationJob, Stopped
+from flows.evaluation.saved import read_evaluation, result_outputs
+from flows.files import read_json, write_json
+from flows.gate import guard
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.events import EventWriter
 from flows.runs.layout import Run
 from flows.runs.load import Constructor, load_shared
 from flows.runs.lock import is_locked
-from flows.using.outputs import check_files
 
 log = logging.getLogger("flows")
 
 POLL_SECONDS = 1.0
+_ASKED = ("weights", "images_hash", "labels_hash", "seed", "precision")  # what a result is of, besides K
 
 
 class Arrivals:
@@ -73,49 +78,94 @@ def watch(
 ) -> None:
     """Score every checkpoint of `run` into evaluations/ and TensorBoard.
 
-    Rank 0 calls `on_result` with each result. The files named in `options` hold the newest one.
+    Rank 0 calls `on_result` with each result. The files named in `options` hold the newest one. A checkpoint
+    whose bound is not finite does not end the watch, since a run may recover, but it makes it fail at last.
     """
     if run.is_file():
         raise FlowsError(f"--watch needs a run folder, and {run} is a file")
     if not data.exists():
         open_images(data, options.split)  # says so now, not when the first checkpoint comes
-    arrivals, model, events = Arrivals(run, watching.watch_timeout), None, None
-    home = Run(watching.watch_dir or run)
-    with contextlib.ExitStack() as cleanup:
-        group.on_chief(
-            lambda: check_files({"--json": options.json, "--per-image": options.per_image}, [data])
-        )
-        while not (stopped := any(group.allgather(stop.received))):
-            path = group.on_chief(arrivals.poll)
-            if isinstance(path, str):
-                log.info("%s", path)
-                break
-            if path is None:
-                time.sleep(POLL_SECONDS)
-                continue
-            try:
-                spec = group.on_chief(functools.partial(read_checkpoint, path, ())).spec
-                traced = model if model and model.spec == spec else None
-                model, stored = load_shared(group, path, weights, flow_constructor, options.precision, traced)
-            except FlowsError:
-                if not group.on_chief(functools.partial(_is_lost, path, weights)):
-                    raise
-                continue
-            name = "-".join([*path.relative_to(run).parts[:-2], path.stem])  # with its stage, if any
-            file = home.evaluation_folder / f"{name}.json"
-            own = dataclasses.replace(options, json=file)
-            evaluator = EvaluationJob(group, model, stored, weights, data, own)
-            if group.broadcast(group.is_chief and _is_scored(file, evaluator.audit, options.iw_samples)):
-                log.info("step %d is already scored in %s", stored.step, file)
-            elif (result := evaluator.run(stop)) and group.is_chief:
-                evaluator.progress.path.unlink(missing_ok=True)
-                events = events or cleanup.enter_context(EventWriter(home.tensorboard / "evaluation"))
-                _log_scalars(events, result)
-                if options.json:
-                    result.write_json(options.json)
-                on_result(result)
-    if stopped:
-        raise Stopped
+    group.on_chief(lambda: guard(result_outputs(options), [data], options.overwrite))
+    arrivals, home = Arrivals(run, watching.watch_timeout), Run(watching.watch_dir or run)
+    model, failure = None, None
+    while not any(group.allgather(stop.received)):
+        path = group.on_chief(arrivals.poll)
+        if isinstance(path, str):
+            log.info("%s", path)
+            if failure:
+                raise failure
+            return
+        if path is None:
+            time.sleep(POLL_SECONDS)
+            continue
+        try:
+            model, stored = load_shared(group, path, weights, flow_constructor, options.precision, into=model)
+        except FlowsError:
+            if not group.on_chief(functools.partial(_is_lost, path, weights)):
+                raise
+            continue
+        name = "-".join([*path.relative_to(run).parts[:-2], path.stem])  # with its stage, if any
+        work = EvaluationJob(group, model, stored, weights, data, options)
+        file, suffix, is_scored = group.on_chief(functools.partial(_place, home, run, name, work))
+        if is_scored:
+            continue
+        work.options = dataclasses.replace(options, json=file)
+        result = work.run(stop, keep_draws=False)
+        if options.json:
+            group.on_chief(functools.partial(result.write_json, options.json))
+        try:
+            result.require_finite()
+        except FlowsError as error:
+            failure = failure or error
+            continue
+        if group.is_chief:
+            _log_scalars(home.tensorboard / f"evaluation{suffix}", result)
+            on_result(result)
+    raise Stopped
+
+
+def _place(home: Run, run: Path, name: str, work: EvaluationJob) -> tuple[Path, str, bool]:
+    """The file for a result, the suffix of its name, and whether it is there already.
+
+    It takes the place of an earlier result only if that was asked the same and is no better.
+    """
+    options, suffix = work.options, ""
+    asked = work.audit | {"iw_samples": options.iw_samples}
+    earlier = _fields(home.evaluation_folder / f"{name}.json")
+    if earlier and not options.overwrite and not _supersedes(asked, earlier):
+        settings = repr([asked[key] for key in (*_ASKED, "tolerance")]).encode()
+        suffix = f"-k{options.iw_samples}-{hashlib.sha256(settings).hexdigest()[:6]}"
+    file = home.evaluation_folder / f"{name}{suffix}.json"
+    guard(result_outputs(dataclasses.replace(options, json=file, per_image=None)), (), options.overwrite)
+    saved, same = (
+        _fields(file),
+        (*_ASKED, "iw_samples", "tolerance", "weights_hash", "model", "code_digest", "checked"),
+    )
+    is_scored = saved.get("bpd") is not None and all(saved.get(key) == asked[key] for key in same)
+    if options.per_image and asked["checkpoint"] in [
+        str(path.absolute()) for path in Run(run).checkpoints()[-1:]
+    ]:
+        is_scored = False  # the JSON file lacks the table's columns
+    if is_scored:
+        log.info("step %d is already scored in %s", asked["step"], file)
+        if options.json:
+            write_json(options.json, read_json(file))
+    return file, suffix, is_scored
+
+
+def _fields(file: Path) -> dict[str, Any]:
+    try:
+        return read_evaluation(file).fields
+    except FlowsError:
+        return {}
+
+
+def _supersedes(asked: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    return (
+        all(earlier.get(key) == asked[key] for key in _ASKED)
+        and asked["iw_samples"] >= earlier["iw_samples"]
+        and (asked["tolerance"] or 0) <= (earlier.get("tolerance") or 0)
+    )
 
 
 def _is_lost(path: Path, weights: str) -> bool:
@@ -127,16 +177,7 @@ def _is_lost(path: Path, weights: str) -> bool:
     return False
 
 
-def _is_scored(file: Path, audit: dict, iw_samples: int) -> bool:
-    try:
-        saved = read_evaluation(file).fields
-    except FlowsError:
-        return False
-    same = ("weights_hash", "images_hash", "seed", "precision")
-    return saved["iw_samples"] == iw_samples and all(saved.get(name) == audit[name] for name in same)
-
-
-def _log_scalars(events: EventWriter, result: Evaluation) -> None:
+def _log_scalars(folder: Path, result: Evaluation) -> None:
     scalars = {"bpd": result.bpd, "elbo_bpd": result.elbo_bpd, "ess": result.ess, **result.elbo_terms}
-    events.scalars(result.audit["step"], {f"evaluation/{tag}": value for tag, value in scalars.items()})
-    events.flush()
+    with EventWriter(folder) as events:
+        events.scalars(result.audit["step"], {f"evaluation/{tag}": value for tag, value in scalars.items()})

@@ -1,8 +1,9 @@
-"""The report's charts, as SVG. They are drawn without pyplot, so they need no display and change no state."""
+"""Charts. They are drawn without pyplot, so they need no display and change no state."""
 
 import io
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,27 +11,29 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from flows.errors import FlowsError
 from flows.runs.layout import Run
 
 MAX_POINTS = 2000
+_MAKER = "flows compare"
 MIN_SPAN = 0.002  # bits/dim on an axis, so that rounding errors do not look like a trend
 
 
-def curves_of(run: Run) -> dict[str, np.ndarray]:
-    """Rows of (step, bits/dim) for training and for validation, of each stage if there are several."""
+def curves_of(run: Run, figure: str = "bpd") -> dict[str, np.ndarray]:
+    """Rows of (step, `figure`) for training and for validation, of each stage if there are several."""
     curves: dict[str, list[tuple[float, float]]] = {}
     for stage in run.stages() or [run]:
         suffix = "" if stage is run else f", {stage.path.name}"
         for line in stage.read_metrics():
-            for key, label in ("bpd", "training"), ("valid_bpd", "validation"):
+            for key, label in (figure, "training"), (f"valid_{figure}", "validation"):
                 if isinstance(line.get(key), int | float) and math.isfinite(line[key]):
                     curves.setdefault(label + suffix, []).append((line["step"], line[key]))
     return {label: np.array(points) for label, points in curves.items()}
 
 
-def learning_curves(series: Mapping[str, np.ndarray]) -> bytes:
-    """One line for each array of (step, bits/dim) rows. Long ones are averaged over neighbouring rows."""
-    axes = _axes("step", "bits/dim", width=10)
+def learning_curves(series: Mapping[str, np.ndarray], unit: str = "bits/dim") -> bytes:
+    """One line for each array of (step, value) rows. Long ones are averaged over neighbouring rows."""
+    axes = _axes("step", unit, width=10)
     for label, points in series.items():
         if len(points) > MAX_POINTS:
             points = np.array([block.mean(axis=0) for block in np.array_split(points, MAX_POINTS)])
@@ -42,6 +45,36 @@ def learning_curves(series: Mapping[str, np.ndarray]) -> bytes:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
     return _svg(axes)
+
+
+def validation_curves(groups: Sequence[tuple[str, Sequence[Sequence[Run]]]], kind: str) -> bytes:
+    """A PNG or PDF with a colour for each named group, and a line for the stages of each of its runs."""
+    axes, shown = _axes("step", "validation bits/dim", width=7), {}
+    for number, (_, runs) in enumerate(groups):
+        for stages in runs:
+            points, offset = [np.empty((0, 2))], 0
+            for stage in stages:
+                points.append(curves_of(stage).get("validation", points[0]) + (offset, 0))
+                offset += stage.read_status().get("step", 0)
+            if len(curve := np.concatenate(points)):
+                style = ("-", "--", ":", "-.")[number // 10 % 4]
+                (shown[number],) = axes.plot(
+                    *curve.T, f"C{number % 10}{style}", linewidth=1.2, marker="." * (len(curve) < 40)
+                )
+    if not shown:
+        raise FlowsError("--plot needs validation curves, and none of these results has its run's at hand")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    legend = axes.legend(list(shown.values()), ["-"] * len(shown), frameon=False, fontsize="small")
+    legend.set_in_layout(False)
+    for text, number in zip(legend.get_texts(), shown, strict=True):  # $ and a leading _ would be markup
+        text.set(text=groups[number][0].encode(errors="replace").decode(), parse_math=False, usetex=False)
+    return _saved(axes, kind, {"Software" if kind == "png" else "Creator": _MAKER})
+
+
+def is_plot(path: Path) -> bool:
+    """Whether `validation_curves` made this file."""
+    content = path.read_bytes() if path.stat().st_size < 2**26 else b""
+    return f"Software\0{_MAKER}".encode() in content or f"/Creator ({_MAKER})".encode() in content
 
 
 def bound_against_k(curve: Sequence[Mapping[str, Any]]) -> bytes:
@@ -76,8 +109,11 @@ def _axes(x_label: str, y_label: str, width: float = 5) -> Axes:
     return axes
 
 
-def _svg(axes: Axes) -> bytes:
+def _saved(axes: Axes, kind: str, metadata: dict[str, Any]) -> bytes:
     assert isinstance(axes.figure, Figure)
-    buffer = io.BytesIO()
-    axes.figure.savefig(buffer, format="svg", metadata={"Date": None})
+    axes.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=200, metadata=metadata)
     return buffer.getvalue()
+
+
+def _svg(axes: Axes) -> bytes:
+    return _saved(axes, "svg", {"Date": None})

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from flows.evaluation.compare import compare
 from flows.evaluation.run import evaluate
+from flows.reports.compare import compare
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
 
 IMAGES = noise_images(12)

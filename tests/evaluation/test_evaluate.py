@@ -4,7 +4,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from flows.backend import tf
 from flows.data.store import ImageSet, declared_identity
 from flows.evaluation.run import evaluate
 from flows.runs.load import load
@@ -38,7 +37,6 @@ def test_the_files_agree_with_the_model_and_with_each_other(bell, data, tmp_path
     assert {name: result[name] for name in audit} == audit
     assert result["weights_hash"] == model.weights_hash() and result["data"]["count"] == 11
     assert f"{expected.mean():.4f} ± " in capsys.readouterr().out
-    assert not tf.config.experimental.tensor_float_32_execution_enabled()
 
 
 def test_a_real_model_scores_as_in_python_and_its_terms_add_up(vflow):

@@ -1,0 +1,130 @@
+"""The K-sample bound of a data set, estimated from a few draws for every image and K for a few.
+
+An image's bound is its ELBO less a *gain*. A *pair gain* is the gain of just two draws. Both grow with
+the spread of log w, nearly in proportion. So, with means over all images and sums over a random subset,
+
+    bound ≈ mean ELBO - ratio × mean pair gain        ratio = Σ gain / Σ pair gain
+
+Any pair of draws gives an unbiased ELBO and pair gain, so the means need two draws of each image, and a
+rare image of wide spread counts in them even if the subset misses it. Such images are also likelier to be
+in the subset, by priority sampling (Duffield, Lund and Thorup 2007), and weigh that much less there.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from flows import seeds
+from flows.evaluation.records import elbo, pair_gain
+from flows.models.sums import bound
+
+CONFIDENCE = 0.95
+FIRST_SUBSET = 32
+GROWTH = 1.2
+CAUTION = 1.15
+"""Widens the interval. A subset that stops growing when its variance looks small tends to understate it."""
+
+Request = tuple[np.ndarray, int]
+"""Rows of the data, and the number of draws that they are to reach."""
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    draws: int
+    """How many every image had."""
+    subset: np.ndarray
+    """The rows that had all K."""
+    chances: np.ndarray
+    """The chance that each of those had of being chosen."""
+    half_width: float = math.nan
+    """Of the interval around `bound`, for the figure of the full evaluation."""
+
+    def mean(self, values: np.ndarray) -> float:
+        """The mean over all images of what is known only for the subset."""
+        return float(np.average(values, weights=1 / self.chances))
+
+    def ratio(self, deep: np.ndarray, dims: int) -> float:
+        """Gain over pair gain, from the subset's records `deep`."""
+        pairs = self.mean(pair_gain(deep, dims))
+        return 1.0 if pairs <= 0 else self.mean(elbo(deep, dims) - bound(deep, dims)) / pairs
+
+    def bound(self, shallow: np.ndarray, deep: np.ndarray, dims: int) -> float:
+        """The mean bound at the K of `deep`, from every image's records `shallow`."""
+        return float(np.mean(elbo(shallow, dims) - self.ratio(deep, dims) * pair_gain(shallow, dims)))
+
+
+@dataclass
+class Plan:
+    """What to draw, request by request. The sequence depends on the seed, never on what was saved before."""
+
+    at: Callable[[int], np.ndarray]
+    """Every image's record at a number of draws. It must hold the answer to each request before the next."""
+    count: int
+    dims: int
+    iw_samples: int
+    tolerance: float | None
+    seed: int
+    estimate: Estimate | None = None
+    """The latest; None once the plan is to take every image to K."""
+
+    @property
+    def draws(self) -> int:
+        """How many the result rests on."""
+        if found := self.estimate:
+            return self.count * found.draws + len(found.subset) * (self.iw_samples - found.draws)
+        return self.count * self.iw_samples
+
+    def __iter__(self) -> Iterator[Request]:
+        everyone, draws, size = np.arange(self.count), 2, FIRST_SUBSET
+        while self.tolerance and size < self.count and 2 * draws <= self.iw_samples:
+            yield everyone, draws
+            with np.errstate(invalid="ignore", over="ignore"):  # a NaN ends the plan, and is reported
+                subset, chances = self._choose(size)
+            yield subset, self.iw_samples
+            with np.errstate(invalid="ignore", over="ignore"):
+                sampling, noise = self._variances(Estimate(draws, subset, chances))
+            reach = CAUTION * stats.t.ppf((1 + CONFIDENCE) / 2, size - 1) * math.sqrt(sampling + noise)
+            self.estimate = Estimate(draws, subset, chances, float(reach))
+            if not self.tolerance < reach < math.inf:
+                return
+            # Each variance falls as its cost rises. Spend where a pass buys more.
+            if noise / (2 * self.count * draws) > sampling / (size * self.iw_samples):
+                draws *= 2
+            else:
+                size = math.ceil(GROWTH * size)
+        self.estimate = None
+        yield everyone, self.iw_samples
+
+    def _choose(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """A subset that holds every smaller one, and the chances of its rows."""
+        spread = np.nan_to_num(pair_gain(self.at(2), self.dims), nan=0, posinf=0)
+        favour = np.maximum(spread, max(spread.mean(), 1e-12))
+        turns = seeds.generator(self.seed, "subset").random(self.count) / favour
+        order = np.argsort(turns)
+        return order[:size], np.minimum(1, favour[order[:size]] * turns[order[size]])
+
+    def _variances(self, estimate: Estimate) -> tuple[float, float]:
+        """What the choice of the subset and the fewness of the others' draws each add to the error."""
+        dims, draws, chances = self.dims, estimate.draws, estimate.chances
+        shallow, deep = self.at(draws), self.at(self.iw_samples)[estimate.subset]
+        ratio, pairs = estimate.ratio(deep, dims), pair_gain(shallow, dims)
+        gains = elbo(deep, dims) - bound(deep, dims)
+        residuals = gains - ratio * pair_gain(deep, dims)
+        sampling = np.sum((1 - chances) * (residuals / chances) ** 2) / np.sum(1 / chances) ** 2
+        # A subset whose pair gains are small beside the whole set's has its ratio carried further.
+        if pairs.mean() > (seen := estimate.mean(pair_gain(deep, dims))) > 0:
+            sampling *= (pairs.mean() / seen) ** 2
+        # The next image might have had no gain, or twice as much, however alike these ones are.
+        sampling += (1 - len(deep) / self.count) * (ratio * pairs.mean() / len(deep)) ** 2
+
+        # Half of an image's draws differ from all of them by as much as those differ from infinitely many.
+        half = self.at(draws // 2)
+        change = elbo(half, dims) - elbo(shallow, dims)
+        if draws > 2:
+            noise = np.mean((change - ratio * (pair_gain(half, dims) - pairs)) ** 2)
+        else:  # one draw has no pair gain: take all the variation between images for noise
+            noise = (np.sqrt(np.mean(change**2)) + ratio * pairs.std()) ** 2
+        return float(sampling), float(noise) * (1 - draws / self.iw_samples) / self.count
