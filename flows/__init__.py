@@ -12,11 +12,11 @@ from flows.version import __version__
 _HOMES = {
     # Using models
     "runs.load": ["load"],
-    "runs.importers.tf1": ["import_tf1"],
+    "runs.importers": ["import_checkpoint", "import_tf1"],
     "ingest.prepare": ["prepare"],
     "errors": ["FlowsError"],
     "evaluation.run": ["evaluate"],
-    "evaluation.compare": ["compare"],
+    "reports.compare": ["compare"],
     "training.run": ["train"],
     "models.model": ["Model"],
     "models.bound": ["build_forward"],

@@ -31,6 +31,7 @@ log = logging.getLogger("flows")
 
 IMAGES_AT_ONCE = 64  # whose contexts are held in memory together
 DRAWS_AT_ONCE = 64
+SEQUENCES_AT_ONCE = 32  # a token-by-token inverse reads all its weights for each token, so it wants many rows
 
 
 class Model(ModelGraphs):
@@ -56,6 +57,8 @@ class Model(ModelGraphs):
         self._context = self.graph(self._context_graph)
         self._terms = self.graph(self._terms_graph)
         self._encode = self.graph(self._encode_graph)
+        self._is_guided = any(getattr(member, "is_guided", False) for _, member in self.parts.walk())
+        self._sequences = SEQUENCES_AT_ONCE
         self._generators: dict[tuple[float, float, bool], Graph] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -349,7 +352,7 @@ class Model(ModelGraphs):
         guidance = convert("--guidance", guidance, Amount)
         if not 0 < temperature < math.inf:
             raise FlowsError(f"--attention-temperature must be above 0, not {temperature}")
-        if guidance and not any(getattr(member, "is_guided", False) for _, member in self.parts.walk()):
+        if guidance and not self._is_guided:
             raise FlowsError(f"--guidance is defined for TarFlow, and does not apply to {self.spec.name}")
         if guidance and labels is None and temperature == 1:
             raise FlowsError("--guidance needs a --label, or an --attention-temperature other than 1")
@@ -363,7 +366,16 @@ class Model(ModelGraphs):
     def _images(self, generate: Graph, weights: tf.Tensor, latents: Any, labels: np.ndarray) -> np.ndarray:
         if not len(labels):
             return np.empty((0, *self.shape), np.uint8)
-        (levels,) = self._map(lambda rows: [generate(weights, latents(rows), labels[rows])], len(labels))
+
+        def run(rows: np.ndarray) -> Any:
+            return [generate(weights, latents(rows), labels[rows])]
+
+        if self._is_guided and self.micro_batch < SEQUENCES_AT_ONCE:
+            size = min(self._sequences, math.ceil(len(labels) / backend.workers()))
+            (levels,), fitted = fitting(lambda size: map_rows(run, len(labels), size), size)
+            self._sequences = fitted if fitted < size else self._sequences
+        else:
+            (levels,) = self._map(run, len(labels))
         if broken := int(((levels < 0).any((1, 2, 3)) | ~np.isfinite(weights).all()).sum()):
             raise FlowsError(f"{broken} of {len(levels)} images are not finite: {self.why_not_finite()}")
         return self.to_pixels(levels)
