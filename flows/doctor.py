@@ -1,5 +1,7 @@
-"""A short test of a cluster: what each rank has, and whether the engine's results are right."""
+"""A short test of a cluster: what each rank has, and whether its device and the engine compute rightly."""
 
+import dataclasses
+import functools
 import socket
 import statistics
 import time
@@ -11,12 +13,23 @@ from flows.backend import tf
 from flows.distributed import launcher
 from flows.distributed.group import Group
 from flows.errors import FlowsError
+from flows.families import flowpp
+from flows.models.bound import draw_noise
+from flows.models.model import Model
+from flows.models.registry import resolve_spec
+from flows.models.spec import ModelSettings
+from flows.models.sums import in_bits
+from flows.nn import scope
 from flows.version import __version__
 
 _REPEATS = 5
+# One step of Flow++ has convolutions, attention and mixtures. XLA compiles it as it does the large models.
+_DESIGN = dataclasses.replace(flowpp.CIFAR10, main_plan="S1")
+_SETTINGS = ModelSettings(filters=8, blocks=1, components=4, dequantizer="uniform")
+_LOG_W_LIMIT, _GRADIENT_LIMIT = 1e-4, 1e-3  # in bits/dim, and as a share of the gradient's norm
 
 
-def self_test(group: Group, megabytes: float) -> Iterator[tuple[str, str]]:
+def self_test(group: Group, megabytes: float, model: bool = True) -> Iterator[tuple[str, str]]:
     """Yield (topic, finding) on every rank, as each is known. A wrong result is a FlowsError."""
     yield "software", f"flowbits {__version__}, TensorFlow {tf.__version__}, numpy {np.__version__}"
     try:
@@ -27,10 +40,18 @@ def self_test(group: Group, megabytes: float) -> Iterator[tuple[str, str]]:
     except FlowsError as error:
         yield "MPI library", f"none; one process works without, but {error}"
 
-    ones = tf.ones((64, 64))
-    _check(f"a matrix product on {group.device}", tf.matmul(ones, ones), np.full((64, 64), 64))
     for rank, place in enumerate(group.allgather(f"{socket.gethostname()}: {group.device}")):
         yield f"rank {rank}", place
+    if model:
+        differences = group.allgather(differences_from_cpu())
+        for rank, (log_w, gradient) in enumerate(differences):
+            finding = f"log w is off by {log_w:.1e} bits/dim, the gradient by {gradient:.1e} of its norm"
+            if not (log_w <= _LOG_W_LIMIT and gradient <= _GRADIENT_LIMIT):
+                raise FlowsError(
+                    f"rank {rank} computes a small model wrongly: {finding}, and the limits are "
+                    f"{_LOG_W_LIMIT:.0e} and {_GRADIENT_LIMIT:.0e}. Do not train on this device"
+                )
+            yield f"model on rank {rank}", f"correct; {finding}"
     if group.size == 1:
         yield "engine", "none, as there is one rank; add --ranks 2 to test one"
         return
@@ -49,6 +70,40 @@ def self_test(group: Group, megabytes: float) -> Iterator[tuple[str, str]]:
     seconds = statistics.median(_time_sum(group, mine) for _ in range(_REPEATS))
     size = pattern.nbytes / 1e6
     yield "all-reduce", f"correct; {size:g} MB in {seconds * 1e3:.1f} ms ({size / seconds:.0f} MB/s)"
+
+
+def differences_from_cpu() -> tuple[float, float]:
+    """How far a small model's log w (bits/dim) and gradient (relative) lie from the truth on this device.
+
+    The device runs the model as training does. The truth is the textbook forms, uncompiled, in float64.
+    """
+    spec, rng = resolve_spec("flowpp-cifar10", (4, 4, 3), _SETTINGS), np.random.default_rng(0)
+    construct = functools.partial(flowpp.construct, _DESIGN)
+    levels = rng.integers(0, 256, (4, *spec.shape), np.uint8)
+    with tf.device("CPU:0"):
+        exact = Model(spec, construct, precision="float64", plain=True)
+        exact.initialize(levels)
+        # Moved off the initial weights, at which the couplings ignore their networks.
+        weights = (exact.weights.numpy() + rng.normal(0, 0.03, exact.layout.size)).astype(np.float32)
+        noise = draw_noise(exact.noise_shapes, 0, "draw", [(image, 0) for image in range(len(levels))])
+        wide = tf.constant(weights, tf.float64)
+        with tf.GradientTape() as tape:
+            tape.watch(wide)
+            true_log_w = exact.forward(wide, levels, noise).log_weight
+        true_gradient = tape.gradient(true_log_w, wide).numpy()
+
+    model = Model(spec, construct)
+
+    def step(weights: tf.Tensor, levels: tf.Tensor, *noise: tf.Tensor) -> list[tf.Tensor]:
+        with scope.using(recompute=True):
+            log_w = model.forward(weights, levels, noise).log_weight
+        return [log_w, *tf.gradients(log_w, weights)]
+
+    log_w, gradient = (found.numpy() for found in model.graph(step)(weights, levels, *noise))
+    return (
+        float(in_bits(np.abs(log_w - true_log_w.numpy()).max(), model.dims)),
+        float(np.linalg.norm(gradient - true_gradient) / np.linalg.norm(true_gradient)),
+    )
 
 
 def _time_sum(group: Group, tensor: tf.Tensor) -> float:

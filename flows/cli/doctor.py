@@ -15,13 +15,15 @@ class Doctor(Checked):
 
     megabytes: Annotated[float, Interval(gt=0, le=8000)] = 32.0
     """Size of the buffer to sum over ranks. A training step sums 4 bytes per parameter."""
+    model: bool = True
+    """Compare a small model's log w and gradient on each rank's device with the CPU's."""
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
 
     def execute(self) -> int:
         with job(self.cluster) as group:
             from flows.doctor import self_test
 
-            for topic, finding in self_test(group, self.megabytes):
+            for topic, finding in self_test(group, self.megabytes, self.model):
                 if group.is_chief:
                     print(f"{topic:<18} {finding}", flush=True)
         return 0
