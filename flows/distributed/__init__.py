@@ -1,4 +1,4 @@
-"""Ranks working together: the only place that knows MPI, Horovod or a TensorFlow strategy.
+"""Ranks working together: the only place that knows MPI, NCCL, Horovod or a TensorFlow strategy.
 
 Importing this package loads neither TensorFlow nor MPI.
 """

@@ -1,13 +1,16 @@
-"""What carries the large buffers: MPI itself, TensorFlow's collectives or Horovod.
+"""What carries the large buffers: MPI itself, NCCL, TensorFlow's collectives or Horovod.
 
-Every method is collective. Shapes and other small things travel by mpi4py in all three engines.
+Every method is collective. Shapes and other small things travel by mpi4py in every engine.
 """
 
-import contextlib
 import importlib.util
+import os
 import socket
+import threading
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +19,9 @@ from flows.errors import FlowsError
 if TYPE_CHECKING:
     from flows.backend import tf
 
+T = TypeVar("T")
+
+START_SECONDS = 100.0  # for each stage of NCCL's start
 PIECE_BYTES = 2**28  # MPI, gRPC and Horovod all count in 32 bits somewhere, so buffers travel in pieces
 
 
@@ -49,11 +55,13 @@ class Engine:
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
         from flows.backend import tf
 
-        mine = np.asarray(tensor)
+        return tf.convert_to_tensor(self._sum_on_host(np.asarray(tensor)))
+
+    def _sum_on_host(self, mine: np.ndarray) -> np.ndarray:
         total = np.empty_like(mine)
         for piece in _pieces(mine.size, mine.itemsize):
             self.comm.Allreduce(mine[piece], total[piece])
-        return tf.convert_to_tensor(total)
+        return total
 
     def broadcast(self, array: np.ndarray | None) -> np.ndarray:
         """Rank 0 passes the array, and the others None."""
@@ -71,6 +79,68 @@ class Engine:
         return self.comm.gather(array)
 
 
+class NcclEngine(Engine):
+    """Sums by NCCL, from GPU to GPU. If it does not work on every rank, all raise the same FlowsError."""
+
+    name = "nccl"
+
+    def __init__(self, comm: Any, one_host: bool) -> None:
+        from flows.backend import tf
+        from flows.distributed.nccl import Nccl
+
+        super().__init__(comm)
+        if one_host:  # the ranks find each other on a port that other hosts cannot reach
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        self._nccl = nccl = self._on_every_rank(Nccl)
+        unique = comm.bcast(self._on_every_rank(lambda: nccl.new_id() if comm.rank == 0 else b""))
+        # Small whole numbers, so that the float32 sum is exact in any order.
+        known = np.random.default_rng(comm.rank).integers(1, 256, 2**18 + 1).astype(np.float32)
+        expected = self._sum_on_host(known)
+
+        def check() -> None:
+            if not np.array_equal(nccl.sum(tf.constant(known)), expected):
+                raise FlowsError("its sum of known values differs from MPI's")
+
+        try:
+            self._on_every_rank(lambda: nccl.join(unique, comm.rank, comm.size))
+            self._on_every_rank(check)
+        except FlowsError:
+            wait([_in_background(nccl.abort)], timeout=10)
+            raise
+
+    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        suits = tensor.shape[0] and tensor.dtype in self._nccl.TYPES
+        return self._nccl.sum(tensor) if suits else super().sum(tensor)
+
+    def _on_every_rank(self, function: Callable[[], T]) -> T:
+        """Call `function` on a thread that can be left behind: NCCL waits for ever for a failed rank."""
+        future, deadline = _in_background(function), time.monotonic() + START_SECONDS
+        while True:
+            done = bool(wait([future], timeout=0.2).done)
+            late = TimeoutError(f"no answer in {START_SECONDS:g} s") if time.monotonic() > deadline else None
+            error = future.exception() if done else late
+            states = self.comm.allgather((done, error and str(error).partition("\n")[0]))
+            for rank, (_, message) in enumerate(states):
+                if message is not None:
+                    raise FlowsError(f"on rank {rank}, {message}")
+            if all(done for done, _ in states):
+                return future.result()
+
+
+def _in_background(function: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread does not keep the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 class TensorFlowEngine(Engine):
     """Sums by `tf.distribute`: NCCL between GPUs, a ring over gRPC between CPUs.
 
@@ -80,9 +150,17 @@ class TensorFlowEngine(Engine):
     name = "tensorflow"
 
     def __init__(self, comm: Any, one_host: bool, nccl: bool) -> None:
+        from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+        from tensorflow.python.eager.context import context
+
         from flows.backend import tf
 
         super().__init__(comm)
+        # Signals and stalls are ours to handle. TensorFlow's coordination service would take over SIGTERM and
+        # end the job after 10 s of silence, and the check that stands in for it after 30. Neither has a
+        # public switch.
+        context().configure_coordination_service(service_type="")
+        CollectiveAllReduceExtended._enable_check_health = False
         with socket.socket() as reserved:  # held until every rank of this host has a port of its own
             reserved.bind(("127.0.0.1" if one_host else "", 0))
             host = "127.0.0.1" if one_host else socket.gethostname()
@@ -127,7 +205,7 @@ class HorovodEngine(Engine):
         if theirs != ours or not ours[2]:
             raise FlowsError(
                 f"Horovod sees (rank, size, MPI_THREAD_MULTIPLE) = {theirs} and mpi4py {ours}: "
-                "build both against one MPI library with thread support, or use --engine tensorflow"
+                "build both against one MPI library with thread support, or use another --engine"
             )
 
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
@@ -168,11 +246,5 @@ def import_horovod() -> Any:
     raise FlowsError(
         f"--engine horovod needs Horovod, but {reason}. Horovod builds only against TensorFlow 2.15 or "
         "older: scripts/horovod-env.sh in the source tree makes such an environment (see docs/clusters.md). "
-        "--engine tensorflow needs nothing more, and also uses NCCL"
+        "--engine nccl needs nothing more"
     )
-
-
-def horovod_has_nccl() -> bool:
-    with contextlib.suppress(FlowsError):
-        return bool(import_horovod().nccl_built())
-    return False

@@ -16,15 +16,14 @@ if TYPE_CHECKING:
     from flows.backend import tf
 
 T = TypeVar("T")
-EngineName = Literal["auto", "mpi", "tensorflow", "horovod"]
 
 
 @dataclass(frozen=True)
 class ClusterOptions(Checked):
     """How the ranks are started and how they talk. None of this changes a result beyond rounding."""
 
-    engine: EngineName = "auto"
-    """What sums gradients over ranks. auto: NCCL (horovod, else tensorflow) on GPUs, mpi on CPUs."""
+    engine: Literal["auto", "mpi", "nccl", "tensorflow", "horovod"] = "auto"
+    """What sums gradients over ranks. auto: nccl if each rank has a GPU of its own, otherwise mpi."""
     stall_timeout: Annotated[float, Interval(ge=1), AllowInfNan()] = 300.0
     """End the job when a rank has shown no sign of life for this many seconds."""
     ranks: Annotated[int, Interval(ge=1, le=1024)] | None = None

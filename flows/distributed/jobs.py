@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from flows.distributed import engines
-from flows.distributed.group import ClusterOptions, EngineName, Group
+from flows.distributed.group import ClusterOptions, Group
 from flows.distributed.launcher import find_launch, wait_for_all_ranks_to_start
 from flows.errors import FlowsError
 from flows.machine import cores, has_gpu_driver
@@ -107,22 +107,34 @@ def _set_up(group: Group, options: ClusterOptions) -> None:
 
     group.require_same("their software", {"TensorFlow": backend.tf.__version__, "flowbits": __version__})
     group.require_same("their devices", "GPU" if mine.gpu else "CPU")
-    nccl = all(group.allgather(mine.has_own_gpu(neighbours)))  # NCCL refuses two ranks on one GPU
-    if mine.gpu and not nccl:
+    own_gpus = all(group.allgather(mine.has_own_gpu(neighbours)))  # NCCL refuses two ranks on one GPU
+    if mine.gpu and not own_gpus:
         log.warning("some ranks share a GPU, which is slow and rules out NCCL: start one rank per GPU")
-    name, reason = options.engine, ""
-    if name == "auto":
-        horovod = nccl and all(group.allgather(engines.horovod_has_nccl()))
-        name, reason = choose_engine(nccl, horovod, _tensorflow_started())
+    name = options.engine if options.engine != "auto" else "nccl" if own_gpus else "mpi"
     if name == "tensorflow" and _tensorflow_started():
         raise FlowsError(
             "--engine tensorflow must be set up before TensorFlow makes its first tensor: "
-            "call flows.train or flows.evaluate with this engine first, or use --engine mpi"
+            "call flows.train or flows.evaluate with this engine first, or use another --engine"
         )
     group.allgather(None)  # a rank that has failed by now must not leave the others in an engine's start-up
-    with _world.watchdog.transfer():
-        _world.use(_start_engine(_world, name, nccl))
-    log.info("%d ranks, engine %s%s; device of rank 0: %s", group.size, name, reason, group.device)
+    if name not in _engines:
+        _engines[name] = _start_engine(_world, name, own_gpus)
+    _world.use(_engines[name])
+    log.info("%d ranks, engine %s; device of rank 0: %s", group.size, group.engine, group.device)
+
+
+def _start_engine(world: "MpiGroup", name: str, own_gpus: bool) -> engines.Engine:
+    one_host = world.local_size == world.size
+    if name == "nccl":  # which keeps its own time
+        try:
+            return engines.NcclEngine(world.comm, one_host)
+        except FlowsError as error:
+            advice = "NCCL_DEBUG=WARN shows more" if own_gpus else "it needs a GPU for each rank"
+            log.warning("NCCL does not work, so the engine is mpi, which is slower: %s (%s)", error, advice)
+    with world.watchdog.transfer():
+        if name == "tensorflow":
+            return engines.TensorFlowEngine(world.comm, one_host, own_gpus)
+        return (engines.HorovodEngine if name == "horovod" else engines.Engine)(world.comm)
 
 
 @dataclass(frozen=True)
@@ -168,17 +180,6 @@ def claim_devices(local_rank: int) -> Claim:
     return Claim(cores(), f"GPU {gpu.name.rsplit(':', 1)[1]} ({model})", f"{gpu.name} {allowed} {listing}")
 
 
-def choose_engine(nccl: bool, horovod: bool, too_late: bool) -> tuple[EngineName, str]:
-    """The engine for `--engine auto`, and the reason, to be logged."""
-    if not nccl:
-        return "mpi", " (chosen as the ranks have no GPUs of their own)"
-    if horovod:
-        return "horovod", " (chosen for its NCCL)"
-    if too_late:
-        return "mpi", " (chosen as TensorFlow was in use before the job began)"
-    return "tensorflow", " (chosen for its NCCL)"
-
-
 def _tensorflow_started() -> bool:
     """Whether it is too late to configure TensorFlow's collectives."""
     from flows.backend import tf
@@ -192,12 +193,3 @@ def _tensorflow_started() -> bool:
         return True
     tf.config.threading.set_inter_op_parallelism_threads(threads)
     return False
-
-
-def _start_engine(world: "MpiGroup", name: str, nccl: bool) -> engines.Engine:
-    if name not in _engines:
-        if name == "tensorflow":
-            _engines[name] = engines.TensorFlowEngine(world.comm, world.local_size == world.size, nccl)
-        else:
-            _engines[name] = (engines.HorovodEngine if name == "horovod" else engines.Engine)(world.comm)
-    return _engines[name]

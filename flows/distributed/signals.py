@@ -16,7 +16,7 @@ class StopSignals:
 
     The ranks agree to stop by passing `received` to a collective. Pressing Ctrl-C again, two seconds or
     more later, interrupts at once. Outside the main thread, where Python handles no signals, it does nothing.
-    `notify` is called with the number of the first signal.
+    `notify` is called with the number of each signal, less those further presses of Ctrl-C.
     """
 
     def __init__(self, notify: Callable[[int], None] = lambda number: None) -> None:
@@ -35,11 +35,11 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        first, self.received = not self.received, True
-        if first:
-            self._notify(number)
+        self.received = True
         if number == signal.SIGINT:
-            if self._interrupted_at is None:
-                self._interrupted_at = time.monotonic()
-            elif time.monotonic() - self._interrupted_at > _ECHO:
-                raise KeyboardInterrupt
+            if self._interrupted_at is not None:
+                if time.monotonic() - self._interrupted_at > _ECHO:
+                    raise KeyboardInterrupt
+                return
+            self._interrupted_at = time.monotonic()
+        self._notify(number)

@@ -17,11 +17,19 @@ from flows.files import write_json
 
 ROOT = Path(__file__).resolve().parents[2]
 HAS_HOROVOD = importlib.util.find_spec("horovod") is not None
-ENGINES = [
+_HOROVOD = pytest.mark.skipif(not HAS_HOROVOD, reason="run `make test-horovod`")
+ENGINES = ["mpi", "nccl", "tensorflow", pytest.param("horovod", marks=_HOROVOD)]
+# `make test` takes the first, and `make test-faults` the others.
+ENGINES_FOR_FAULTS = [
     "mpi",
-    "tensorflow",
-    pytest.param("horovod", marks=pytest.mark.skipif(not HAS_HOROVOD, reason="run `make test-horovod`")),
+    *(pytest.param(name, marks=pytest.mark.faults) for name in ("nccl", "tensorflow")),
+    pytest.param("horovod", marks=[pytest.mark.faults, _HOROVOD]),
 ]
+HOOKS = "tests.distributed.scenarios"
+# A very small model. Its batch of 5 does not divide by the ranks.
+SMALL_RUN = """--model realnvp --filters 4 --blocks 1 --scales 1 --steps-per-level 1 --steps 6
+    --total-bs 5 --init-bs 8 --lr 0.01 --lr-schedule constant --warmup-steps 2 --epsilon 1e-3
+    --steps-per-log 1 --iw-samples 0 --sample-count 0""".split()  # noqa: SIM905
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 
@@ -104,8 +112,8 @@ def finish(command, expect=0, **environment):
 class Pair(Job):
     """Two lasting ranks, which spare each test the import of TensorFlow. They talk to us through `folder`."""
 
-    def __init__(self, folder):
-        super().__init__(scenario("serve", folder))
+    def __init__(self, folder, **environment):
+        super().__init__(scenario("serve", folder), **environment)
         self._folder, self._calls = folder, 0
 
     def call(self, *args, rank_1=(), expect=0):

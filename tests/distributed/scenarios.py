@@ -1,16 +1,19 @@
 """Programs for ranks: `python -m tests.distributed.scenarios NAME ARGS`. Most need no TensorFlow."""
 
 import contextlib
+import ctypes
 import io
 import itertools
 import json
 import logging
 import os
+import select
 import signal
 import sys
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -22,18 +25,40 @@ from flows.distributed import (
     engines,
     failing_together,
     job,
+    jobs,
+    launcher,
 )
 from flows.distributed.jobs import connect
-from flows.distributed.launcher import run_ranks
 from flows.errors import FlowsError
 from flows.files import write_json
 from flows.runs.lock import FolderLock
 
 log = logging.getLogger("flows")
+ENGINE = os.environ.get("FLOWS_TEST_ENGINE")
 
 
 def say(text):
     os.write(1, f"{text}\n".encode())  # one write, so that ranks' lines do not mix
+
+
+def add_up(group):
+    from flows.backend import tf
+
+    return float(group.sum(tf.ones([1000]))[-1])
+
+
+@contextlib.contextmanager
+def ranks_ready(stall_timeout=60):
+    """The ranks, on the engine that FLOWS_TEST_ENGINE names, or with none and no TensorFlow."""
+    if not ENGINE:
+        with connect(stall_timeout) as group:
+            yield group
+        return
+    log.setLevel(logging.WARNING)
+    with job(ClusterOptions(engine=ENGINE, stall_timeout=stall_timeout)) as group:
+        with group.watchdog.patient():
+            assert group.engine == ENGINE and add_up(group) == group.size
+        yield group
 
 
 def check_arrays(group):
@@ -100,10 +125,30 @@ def engine(name):
     print("passed")
 
 
-def tensor_before_job():
+def faulty_nccl(fault=""):
+    with (
+        mock.patch.dict(os.environ, STAND_IN_FAULT=fault),
+        mock.patch.dict(jobs._engines, clear=True),
+        mock.patch.object(engines, "START_SECONDS", 2 if fault == "hang" else 100),
+    ):
+        return flows("doctor", "--engine", "nccl", "--megabytes", "1", "--no-model")
+
+
+def with_other(what, *args):
+    """A command for which rank 1 has another version of TensorFlow, or another kind of device."""
     from flows.backend import tf
 
-    tf.constant(1.0)
+    changes = {
+        "software": mock.patch.object(tf, "__version__", "2.0.0"),
+        "devices": mock.patch.object(jobs, "claim_devices", lambda _: jobs.Claim(frozenset([0]), "GPU 0")),
+    }
+    with changes[what] if os.environ["PMI_RANK"] == "1" else contextlib.nullcontext():
+        return flows(*args)
+
+
+def tensor_before_job():
+    with job(ClusterOptions(engine="nccl")) as group:
+        assert add_up(group) == 2
     with job(ClusterOptions(engine="tensorflow")):
         pass
 
@@ -114,14 +159,16 @@ def fail(kind, message="it broke"):
 
 def failure(kind, ranks, others):
     """`ranks` raise, while the others `wait` in a collective, are `busy` for good, or have `finished`."""
-    with connect(60) as group:
+    with ranks_ready() as group:
+        if others == "busy":
+            sys.modules["flows.distributed.mpi"]._GRACE = 1  # there is nobody to wait for
         if str(group.rank) in ranks:
             fail(kind)
         if others == "busy":
             time.sleep(1000)
         if others == "wait":
             try:
-                group.allgather(None)
+                add_up(group) if ENGINE else group.allgather(None)
             finally:
                 group.broadcast("cleaning up")
     say("carried on")
@@ -136,7 +183,7 @@ def failure_before_job():
 
 
 def out_of_step():
-    with connect(60) as group:
+    with ranks_ready() as group:
         (group.broadcast if group.is_chief else group.allgather)(None)
 
 
@@ -153,18 +200,35 @@ def differing():
         group.require_same("config", {"model": {"filters": 8 if group.rank < 2 else 16, "blocks": 2}})
 
 
-def steps(stall_timeout=60):
+def steps(stall_timeout=60, seconds_to_save=0):
     """A training loop in outline."""
-    with StopSignals() as stop, connect(float(stall_timeout)) as group:
+    with StopSignals() as stop, ranks_ready(float(stall_timeout)) as group:
         step = 0
         while not any(group.allgather(stop.received)):
             step += 1
             time.sleep(0.01)
+            assert not ENGINE or add_up(group) == group.size
             if step == 2 and group.is_chief:
                 say("running")
-        group.on_chief(lambda: time.sleep(1.5))  # a save that outlasts Open MPI's second of grace
+        group.on_chief(lambda: time.sleep(float(seconds_to_save)))
         say(f"stopped at step {step}")
     return EXIT_STOPPED
+
+
+def deaf_at_first():
+    """Steps that begin only after a signal has gone unheeded."""
+    with StopSignals() as first:
+        say("deaf")
+        while not first.received:
+            time.sleep(0.01)
+    return steps()
+
+
+def rank_1_never_starts():
+    launcher._SHORTEST_WAIT = 0
+    if os.environ["PMI_RANK"] == "1":
+        time.sleep(1000)
+    steps(1)
 
 
 def slow_chief():
@@ -175,13 +239,16 @@ def slow_chief():
 def hung_transfer():
     from flows.distributed import watchdog
 
-    watchdog._PATIENCE = 0
-    with connect(3) as group, group.together("sum"):
-        group.comm.recv()
+    with ranks_ready(3) as group:
+        watchdog._PATIENCE = 0
+        if ENGINE and group.is_chief:
+            add_up(group)
+        with group.together("sum of 1000 float32 values"):
+            time.sleep(1000)
 
 
 def spawn(*args):
-    return run_ranks(2, ["-m", "tests.distributed.scenarios", *args])
+    return launcher.run_ranks(2, ["-m", "tests.distributed.scenarios", *args])
 
 
 def hold_lock(folder):
@@ -260,6 +327,24 @@ def drift(trainer):
 def break_rank_1(trainer):
     if trainer.group.rank == 1:
         fail("mistake")
+
+
+def kill_rank_1(trainer):
+    if trainer.group.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def await_signal_and_exit_late(trainer):
+    """In a Slurm job's first launch, stay in this step until a signal comes. Then rank 1 is slow to exit."""
+    if "SLURM_RESTART_COUNT" in os.environ:
+        return
+    reader, writer = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(writer)
+    say(f"waiting on {os.environ['SLURMD_NODENAME']}")
+    select.select([reader], [], [])
+    if trainer.group.rank == 1:
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.sleep, 3, None)  # after MPI has ended, which waits for every rank
 
 
 if __name__ == "__main__":

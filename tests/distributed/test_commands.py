@@ -10,12 +10,12 @@ import pytest
 from flows.cli.main import main
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.lock import is_locked
-from tests.distributed.jobs import ENGINES, Job, Pair, linux_only
+from tests.distributed.jobs import ENGINES, ENGINES_FOR_FAULTS, HOOKS, SMALL_RUN, Job, Pair, linux_only
 from tests.helpers import command, smooth_images, write_dataset
 
 pytestmark = linux_only
-SHAPE, STEPS = (4, 4, 3), 6
-HOOKS = "tests.distributed.scenarios"
+SHAPE = (4, 4, 3)
+on_each_engine = pytest.mark.parametrize("engine", ENGINES_FOR_FAULTS)
 
 
 def alone(*args, expect=0):
@@ -23,8 +23,8 @@ def alone(*args, expect=0):
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    with Pair(tmp_path_factory.mktemp("pair")) as pair:
+def pair(tmp_path_factory, stand_in):
+    with Pair(tmp_path_factory.mktemp("pair"), **stand_in) as pair:
         yield pair
 
 
@@ -35,11 +35,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def train(data):
-    """The command for a run of a very small model. Its batch of 5 does not divide by the ranks."""
-    settings = f"""--model realnvp --filters 4 --blocks 1 --scales 1 --steps-per-level 1 --steps {STEPS}
-        --total-bs 5 --init-bs 8 --lr 0.01 --lr-schedule constant --warmup-steps 2 --epsilon 1e-3
-        --steps-per-log 1 --iw-samples 0 --sample-count 0"""
-    return lambda logdir, *more: ["train", *settings.split(), "--data", data, "--logdir", logdir, *more]
+    return lambda logdir, *more: ["train", *SMALL_RUN, "--data", data, "--logdir", logdir, *more]
 
 
 @pytest.fixture(scope="module")
@@ -82,19 +78,33 @@ def assert_same_trajectory(run, expected):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_engine_moves_buffers_exactly(pair, engine):
     assert pair.call("engine", engine).count("passed") == 2
-    output = pair.call("flows", "doctor", "--engine", engine, "--megabytes", 1)
+    output = pair.call("flows", "doctor", "--engine", engine, "--megabytes", 1, "--no-model")
     report = {line[:18].strip(): line[19:] for line in output.splitlines()}
     assert report["engine"] == engine and "CPU" in report["rank 1"] and "MPICH" in report["MPI library"]
     assert report["all-reduce"].startswith("correct; 1 MB in")
 
 
+@pytest.mark.parametrize(
+    "fault, cause",
+    [("fail", "ncclCommInitRank failed"), ("hang", "no answer"), ("wrong", "differs from MPI's")],
+)
+def test_an_nccl_that_is_faulty_on_one_rank_gives_way_to_mpi(pair, fault, cause):
+    output = pair.call("faulty_nccl", rank_1=[fault])
+    assert output.count("NCCL does not work") == output.count(cause) == output.count("ranks, engine mpi") == 1
+    assert "all-reduce         correct" in output
+
+
 @pytest.mark.parametrize("engine", ENGINES)
-def test_each_engine_matches_one_process(pair, train, data, reference, tmp_path, engine):
+def test_training_on_each_engine_matches_one_process(pair, train, reference, tmp_path, engine):
     """Rank 1 is given paths of its own, which do not exist, and must not create them."""
     output = pair.call("flows", *train(tmp_path / "RANK/run", "--engine", engine))
     assert output.count(f"2 ranks, engine {engine}") == output.count("finished at step") == 1
     assert_same_trajectory(tmp_path / "0/run", reference / "run")
+    assert not (tmp_path / "1").exists()
 
+
+@on_each_engine
+def test_scores_and_samples_match_one_process(pair, data, reference, tmp_path, engine):
     shutil.copytree(reference / "run", tmp_path / "0/reference")
     for args in measurements(tmp_path / "RANK/reference", data, tmp_path / "RANK"):
         pair.call("flows", *args, "--engine", engine)
@@ -128,42 +138,50 @@ def test_a_run_continues_after_signals_on_other_ranks_and_engines(pair, train, r
     assert_same_trajectory(run, reference / "run")
 
 
-def test_ranks_with_another_config_or_other_data_are_refused(pair, train, data, reference, tmp_path):
-    output = pair.call("flows", *train(tmp_path / "run"), rank_1=["--seed", 9], expect=1)
-    assert output.count("seed is 0 on rank 0 but 9 on rank 1") == 1
-    output = pair.call("flows", *train(tmp_path / "run"), rank_1=["--engine", "mpi"], expect=1)
-    assert output.count("differ in --engine") == 1
+@on_each_engine
+def test_ranks_that_differ_are_refused(pair, train, data, reference, tmp_path, engine):
+    def refused(*args, rank_1):
+        return pair.call("flows", *args, "--engine", engine, rank_1=rank_1, expect=1)
+
+    training = train(tmp_path / "run")
+    assert refused(*training, rank_1=["--seed", 9]).count("seed is 0 on rank 0 but 9 on rank 1") == 1
+    assert refused(*training, rank_1=["--engine", "auto"]).count("differ in --engine") == 1
+    for what in ("software", "devices"):
+        output = pair.call("with_other", what, *training, "--engine", engine, expect=1)
+        assert output.count(f"differ in their {what}") == 1
 
     other = tmp_path / "other"
     other.mkdir()
     for split, count in [("train", 12), ("valid", 7)]:
         np.save(other / f"{split}_4x4.npy", smooth_images(count, SHAPE, seed=5))
     evaluate, sample = measurements(reference / "run", data, tmp_path)
-    for args in (train(tmp_path / "run"), evaluate):
-        assert pair.call("flows", *args, rank_1=["--data", other], expect=1).count("the ranks differ") == 1
-        output = pair.call("flows", *args, rank_1=["--data", tmp_path / "absent"], expect=1)
+    for args in (training, evaluate):
+        assert refused(*args, rank_1=["--data", other]).count("the ranks differ") == 1
+        output = refused(*args, rank_1=["--data", tmp_path / "absent"])
         assert output.count("error: ") == output.count("error: rank 1 on") == 1 and "absent" in output
-    assert pair.call("flows", *sample, rank_1=["--seed", 9], expect=1).count("the ranks differ") == 1
+    assert refused(*sample, rank_1=["--seed", 9]).count("the ranks differ") == 1
     assert [path for path in tmp_path.rglob("*") if path.is_file() and path.parent != other] == []
 
 
 @pytest.mark.parametrize("hook, message", [("drift", "have drifted"), ("break_rank_1", "it broke")])
-def test_a_fault_on_one_rank_fails_the_run(pair, train, tmp_path, hook, message):
-    args = train(tmp_path, "--steps-per-dump", 1, "--hooks", f"2:{HOOKS}:{hook}")
+@on_each_engine
+def test_a_fault_on_one_rank_fails_the_run(pair, train, tmp_path, hook, message, engine):
+    args = train(tmp_path, "--engine", engine, "--steps-per-dump", 1, "--hooks", f"2:{HOOKS}:{hook}")
     assert pair.call("flows", *args, expect=1).count(message) == 1
     assert read_checkpoint(tmp_path, groups=()).step == 1
     status = json.loads((tmp_path / "status.json").read_text())
     assert status["state"] == "failed" and message in status["reason"]
 
 
-def test_the_ranks_flag_keeps_out_a_second_job_and_stops_on_a_signal(pair, train, tmp_path):
+@on_each_engine
+def test_the_ranks_flag_keeps_out_a_second_job_and_stops_on_a_signal(pair, train, tmp_path, stand_in, engine):
     run = tmp_path / "run"
-    args = train(run, "--steps", 10**7, "--steps-per-dump", 50, "--stall-timeout", 20)
-    with Job(command(*args, "--ranks", 2)) as job:
+    args = train(run, "--steps", 10**7, "--steps-per-dump", 10, "--engine", engine)
+    with Job(command(*args, "--ranks", 2), **stand_in) as job:
         job.wait_for(lambda: any(run.glob("checkpoints/step-*")))
         assert pair.call("flows", *args, expect=1).count("in use by another job") == 1
         assert is_locked(run) and read_checkpoint(run).step > 0
         job.process.send_signal(signal.SIGTERM)
         output = job.finish(expect=75)
-    assert "2 ranks, engine mpi" in output and "Traceback" not in output and not is_locked(run)
+    assert f"2 ranks, engine {engine}" in output and "Traceback" not in output and not is_locked(run)
     assert read_checkpoint(run, groups=()).step == logged(run, "bpd")[-1, 0]

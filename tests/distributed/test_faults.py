@@ -96,13 +96,27 @@ def stopped_together(output):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda n: n.name)
 @pytest.mark.parametrize("target", ["one rank", "every rank", "mpiexec", "--ranks"])
 def test_a_signal_stops_all_ranks_at_one_step(target, number):
-    with Job(scenario("spawn", "steps", ranks=1) if target == "--ranks" else scenario("steps")) as job:
+    steps = ["steps", 60, 0 if target == "one rank" else 0.5]
+    with Job(scenario("spawn", *steps, ranks=1) if target == "--ranks" else scenario(*steps)) as job:
         job.wait_for("running")
         for rank in {"one rank": [1], "every rank": [0, 1, 0]}.get(target, []):
             job.signal_rank(rank, number)
         for _ in range({"mpiexec": 1, "--ranks": 2}.get(target, 0)):
             job.process.send_signal(number)
         assert stopped_together(job.finish(expect=75))
+
+
+def test_the_ranks_flag_passes_on_later_signals():
+    with Job(scenario("spawn", "deaf_at_first", ranks=1)) as job:
+        job.wait_for(lambda: job.output.count("deaf") == 2)
+        job.process.send_signal(signal.SIGTERM)
+        job.wait_for("running")
+        job.process.send_signal(signal.SIGUSR1)
+        assert stopped_together(job.finish(expect=75))
+
+
+def test_a_rank_that_never_starts_ends_the_job():
+    assert "wait_for_all_ranks_to_start" in finish(scenario("rank_1_never_starts"), expect=None)
 
 
 def test_ranks_die_with_the_command_that_started_them():
@@ -131,7 +145,8 @@ def test_open_mpi():
     assert output.count("it broke") == 1
     assert "does not match" in finish(scenario("steps"), expect=1, **library)
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    with Job(scenario("spawn", "steps", ranks=1), **library, **as_root) as job:
+    slow_save = scenario("spawn", "steps", 60, 1.5, ranks=1)  # which outlasts Open MPI's second of grace
+    with Job(slow_save, **library, **as_root) as job:
         job.wait_for("running")
         job.process.terminate()
         assert stopped_together(job.finish(expect=75))

@@ -5,7 +5,7 @@ import pytest
 
 from flows.cli.main import main
 from flows.distributed import ClusterOptions, job
-from flows.distributed.jobs import Claim, choose_engine
+from flows.distributed.jobs import Claim
 from flows.errors import FlowsError
 from tests.distributed.jobs import ENGINES, HAS_HOROVOD, finish, linux_only, scenario
 
@@ -21,17 +21,33 @@ def test_collectives(ranks):
 
 @pytest.mark.skipif("FLOWS_TEST_LARGE" not in os.environ, reason="needs 16 GB: set FLOWS_TEST_LARGE=1")
 @pytest.mark.parametrize("engine", ENGINES)
-def test_buffers_over_2_gb(engine):
-    assert finish(scenario("over_2_gb", engine)).count("passed") == 2
+def test_buffers_over_2_gb(engine, stand_in):
+    assert finish(scenario("over_2_gb", engine), **stand_in).count("passed") == 2
 
 
-def test_tensorflow_engine_after_the_first_tensor_is_explained():
-    assert finish(scenario("tensor_before_job"), expect=1).count("before TensorFlow makes its first") == 1
+def test_engines_that_cannot_start_are_explained():
+    output = finish(scenario("tensor_before_job"), expect=1, CUDA_VISIBLE_DEVICES="")
+    assert (
+        output.count("NCCL does not work, so the engine is mpi") == output.count("a GPU for each rank") == 1
+    )
+    assert output.count("2 ranks, engine mpi") == output.count("before TensorFlow makes its first") == 1
 
 
 def test_doctor_works_without_an_mpi_library():
-    output = finish([sys.executable, "-m", "flows", "doctor"], MPI4PY_LIBMPI="no-such-libmpi.so")
+    output = finish([sys.executable, "-m", "flows", "doctor", "--no-model"], MPI4PY_LIBMPI="no-such-libmpi.so")
     assert "pip install mpich" in output and "rank 0" in output
+
+
+def test_doctor_finds_this_device_right(capsys):
+    assert main(["doctor"]) == 0
+    assert "model on rank 0    correct" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("found", [(2e-4, 0.0), (0.0, 2e-3), (float("nan"), 0.0), (0.0, float("nan"))])
+def test_doctor_refuses_a_device_that_is_off(capsys, monkeypatch, found):
+    monkeypatch.setattr("flows.doctor.differences_from_cpu", lambda: found)
+    assert main(["doctor"]) == 1
+    assert "rank 0 computes a small model wrongly" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(HAS_HOROVOD, reason="Horovod is installed")
@@ -54,13 +70,6 @@ def test_missing_horovod_says_how_to_get_it(capsys):
 def test_bad_options(settings, message):
     with pytest.raises(FlowsError, match=message), job(ClusterOptions(**settings)):
         pass
-
-
-def test_automatic_engine_prefers_nccl():
-    assert choose_engine(nccl=False, horovod=True, too_late=False)[0] == "mpi"
-    assert choose_engine(nccl=True, horovod=True, too_late=True)[0] == "horovod"
-    assert choose_engine(nccl=True, horovod=False, too_late=False)[0] == "tensorflow"
-    assert choose_engine(nccl=True, horovod=False, too_late=True)[0] == "mpi"
 
 
 @pytest.mark.parametrize(
