@@ -22,6 +22,12 @@ test-horovod:
 	scripts/horovod-env.sh
 	.venv-horovod/bin/python -m pytest -q -n 2 --dist loadfile $(HOROVOD_TESTS)
 
+# As root, with Debian's slurmctld, slurmd, slurm-client and iproute2. The nodes get a network and a table of
+# processes of their own, so nothing can reach them and nothing outlives the test.
+test-slurm: install
+	unshare --net --pid --uts --fork --kill-child --mount-proc sh -c \
+		'hostname localhost && $(BIN)/python -m pytest -q -m slurm tests/distributed/test_slurm.py; exit $$?'
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
