@@ -93,14 +93,15 @@ def _data(sets: dict[Split, ImageSet], arrays: ArrayOptions) -> Facts:
 
 
 def _write_grid(path: Path, sets: dict[Split, ImageSet], overwrite: bool) -> None:
-    from flows.using.grids import write_grid
+    from flows.using.grids import is_marked, write_grid
 
     if not sets or path.suffix.lower() != ".png":
         raise FlowsError("--grid shows data in a PNG: flows info DATA --grid FILE.png")
-    guard([Output("--grid", path, lambda _: True)], [images.path for images in sets.values()], overwrite)
+    output = Output("--grid", path, lambda path: is_marked(path, "data"))
+    guard([output], [images.path for images in sets.values()], overwrite)
     images = next(iter(sets.values()))
     count = min(len(images), _GRID_IMAGES, max(1, _GRID_PIXELS // math.prod(images.shape)))
-    write_grid(path, images.read(range(count)))
+    write_grid(path, images.read(range(count)), kind="data")
 
 
 def _preset(name: str, arrays: ArrayOptions) -> Facts:

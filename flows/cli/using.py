@@ -3,24 +3,51 @@
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import tyro
 from annotated_types import Interval
 
 from flows.cli.model_flags import DataFlags, ModelFlags
 from flows.distributed import ClusterOptions, job
 from flows.errors import FlowsError
-from flows.settings import Amount, Positive, Seed
+from flows.settings import Amount, Count, Positive, Seed, convert
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(ModelFlags):
+class OutFlags:
+    overwrite: bool = False
+    """Replace a file at --out that is not an earlier output of this kind, or a folder that is one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentFlags(OutFlags):
+    label: Count | None = None
+    """The class of the images, for a model that was trained with --labels. By default they have none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingFlags(OutFlags):
+    guidance: Amount = 0.0
+    """For TarFlow: how far samples are pushed away from a pass with no label; try 1 to 3."""
+    attention_temperature: Annotated[float, Interval(gt=0)] = 1.0
+    """Divides the attention scores of that pass. Other than 1, it also guides a model with no classes."""
+
+    @property
+    def guided(self) -> dict[str, Any]:
+        return {"guidance": self.guidance, "attention_temperature": self.attention_temperature}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(SamplingFlags, ModelFlags):
     """Draw images from a checkpoint."""
 
     out: Path
     """A .png grid, a .npy array of uint8 [N, H, W, C], or a new folder for one PNG per image."""
-    count: Annotated[int, Interval(ge=1, le=10**8)] = 64
-    """How many images."""
+    count: Annotated[int, Interval(ge=1, le=10**8)] | None = None
+    """How many images: by default 64, or 8 of each class with --label all."""
+    label: Annotated[str | None, tyro.conf.arg(metavar="N|all")] = None
+    """The class to draw, or all for a row of each. The model must have been trained with --labels."""
     temperature: Amount = 1.0
     """Multiplies the latents; below 1 gives smoother images."""
     seed: Seed = 0
@@ -30,19 +57,23 @@ class Sample(ModelFlags):
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
 
     def execute(self) -> int:
+        label: Any = self.label
+        if label not in (None, "all"):
+            label = convert("--label, unless it is all,", label, Count, parse=True)
         with job(self.cluster) as group:
             from flows.runs.load import load_shared
             from flows.using.sampling import write_samples
 
             model, _ = load_shared(group, self.checkpoint, self.weights, self.code)
-            write_samples(model, group, self.out, self.count, self.temperature, self.seed, self.columns)
+            asked = self.count, self.temperature, self.seed, self.columns, label, self.overwrite
+            count = write_samples(model, group, self.out, *asked, **self.guided)
             if group.is_chief:
-                print(f"wrote {self.count} samples to {self.out}")
+                print(f"wrote {count} samples to {self.out}")
         return 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encode(DataFlags, ModelFlags):
+class Encode(LatentFlags, DataFlags, ModelFlags):
     """Turn images into latents, from which `flows decode` gives back the same pixels."""
 
     out: Path
@@ -59,7 +90,7 @@ class Encode(DataFlags, ModelFlags):
 
         model = load(self.checkpoint, self.weights, self.code)
         images = first_rows(open_for(model.spec, self.data, self.split, self.arrays), self.limit)
-        if inexact := encode_file(model, images, self.out, self.seed):
+        if inexact := encode_file(model, images, self.out, self.seed, self.label, self.overwrite):
             message = "%d images, the first in row %d, will not decode to their exact pixels"
             logging.getLogger("flows").warning(message, len(inexact), inexact[0])
         print(f"wrote {len(images)} rows of {model.latent_size} latents to {self.out}")
@@ -67,7 +98,7 @@ class Encode(DataFlags, ModelFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decode(ModelFlags):
+class Decode(LatentFlags, ModelFlags):
     """Turn latents into images."""
 
     latents: Path
@@ -83,13 +114,13 @@ class Decode(ModelFlags):
 
         latents = open_latents(self.latents)
         model = load(self.checkpoint, self.weights, self.code)
-        decode_file(model, latents, self.latents, self.out, self.columns)
+        decode_file(model, latents, self.latents, self.out, self.columns, self.label, self.overwrite)
         print(f"wrote {len(latents)} images to {self.out}")
         return 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interpolate(DataFlags, ModelFlags):
+class Interpolate(LatentFlags, DataFlags, ModelFlags):
     """Walk from one image to another through the model's latents."""
 
     out: Path
@@ -111,13 +142,13 @@ class Interpolate(DataFlags, ModelFlags):
         model = load(self.checkpoint, self.weights, self.code)
         images = open_for(model.spec, self.data, self.split, self.arrays)
         pairs = list(zip(self.pairs[::2], self.pairs[1::2], strict=True))
-        write_walks(model, images, pairs, self.out, self.steps, self.seed)
+        write_walks(model, images, pairs, self.out, self.steps, self.seed, self.label, self.overwrite)
         print(f"wrote {len(pairs)} x {self.steps} images to {self.out}")
         return 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(ModelFlags):
+class Export(SamplingFlags, ModelFlags):
     """Write a TensorFlow SavedModel that scores and samples without this package."""
 
     out: Path
@@ -127,6 +158,7 @@ class Export(ModelFlags):
         from flows.runs.load import load
         from flows.using.export import export
 
-        functions = export(load(self.checkpoint, self.weights, self.code), self.out)
+        model = load(self.checkpoint, self.weights, self.code)
+        functions = export(model, self.out, self.overwrite, **self.guided)
         print(f"wrote {self.out}, with the functions {', '.join(functions)}")
         return 0

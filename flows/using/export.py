@@ -1,28 +1,38 @@
 """A model as a TensorFlow SavedModel, which scores and samples without this package."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flows.backend import tf
 from flows.errors import FlowsError
 from flows.files import write_json
-from flows.gate import guard_folder
 from flows.models.densities import StandardLogistic, StandardNormal
 from flows.models.model import Model
-from flows.using.outputs import atomic_folder
+from flows.using.outputs import atomic_folder, check_folder
 from flows.version import __version__
 
 MAX_MICRO_BATCH = 16  # a call on fewer rows is padded to this
+DESCRIPTION = "assets.extra/flowbits.json"
+_CONTENTS = rf"(saved_model|fingerprint)\.pb|variables(/variables\.[\w-]+)?|assets(\.extra)?|{DESCRIPTION}"
 
 
-def export(model: Model, path: Path) -> list[str]:
-    """Write `model` to the new folder `path`, and return the names of its functions."""
-    guard_folder("--out", path)
+def export(model: Model, path: Path, overwrite: bool = False, **guidance: float) -> list[str]:
+    """Write `model` to the folder `path`, and return the names of its functions. `guidance` is `sample`'s."""
+
+    def is_ours(entry: Path) -> bool:
+        return (path / DESCRIPTION).is_file() and bool(re.fullmatch(_CONTENTS, str(entry.relative_to(path))))
+
+    check_folder(path, is_ours, overwrite, 4 * model.layout.size)
+    model.sample(0, labels=0 if model.spec.classes else None, **guidance)  # refuses what the model cannot do
+    _require_finite(model)
     module = tf.Module()
     module.weights = tf.Variable(model.weights, trainable=False)
-    functions = _functions(model, module.weights)
+    functions = _functions(model, module.weights, guidance)
     signatures = {}
     for name, (function, inputs, output) in functions.items():
         setattr(module, name, _traced(function, inputs))
@@ -32,6 +42,7 @@ def export(model: Model, path: Path) -> list[str]:
         "weights_hash": model.weights_hash(),
         "noise_shapes": model.noise_shapes,
         "latent_size": model.latent_size,
+        "sample": guidance,
         "version": __version__,
     }
     with atomic_folder(path) as folder:
@@ -40,50 +51,76 @@ def export(model: Model, path: Path) -> list[str]:
             tf.saved_model.save(module, str(folder), signatures, options)
         except tf.errors.OpError as error:
             raise FlowsError(f"cannot write {path}: {error.message}") from error
-        write_json(folder / "assets.extra" / "flowbits.json", description)
+        write_json(folder / DESCRIPTION, description)
     return list(functions)
 
 
-def _functions(model: Model, weights: tf.Variable) -> dict[str, tuple[Callable, list[tf.TensorSpec], str]]:
-    """Each function with its inputs and the name of its output."""
-    size, dtype, step = min(model.micro_batch, MAX_MICRO_BATCH), model.dtype, 256 // model.levels
-    compiled = tf.function(autograph=False, jit_compile=model.one_program)
-    forward = compiled(lambda flat, levels, *noise: model.forward(flat, levels, noise).log_weight)
-    generate = compiled(lambda flat, latents: model.generate(flat, latents))
+def _require_finite(model: Model) -> None:
+    grey = np.full((1, *model.shape), model.levels // 2)
+    noise = [np.zeros((1, *shape)) for shape in model.noise_shapes]
+    if not np.isfinite(model.weights).all() or not np.isfinite(model.forward(model.weights, grey, noise)[0]):
+        raise FlowsError(f"the model's results are not finite: {model.why_not_finite()}")
 
-    def log_weight(levels: tf.Tensor, *noise: tf.Tensor) -> tf.Tensor:
+
+def _functions(
+    model: Model, weights: tf.Variable, guidance: dict[str, float]
+) -> dict[str, tuple[Callable, list[tf.TensorSpec], str]]:
+    """Each function with its inputs and the name of its output. A model with classes takes labels last."""
+    size, dtype, step = min(model.micro_batch, MAX_MICRO_BATCH), model.dtype, 256 // model.levels
+    compiled, lifts = tf.function(autograph=False, jit_compile=model.one_program), len(model.noise_shapes)
+    forward = compiled(lambda flat, x, *rest: model.forward(flat, x, rest[:lifts], *rest[lifts:]).log_weight)
+    generate = draw = compiled(lambda flat, *inputs: model.generate(flat, *inputs))
+    if guidance.get("guidance") or not model.has_bound:
+        options: dict[str, Any] = guidance | {"denoise": not model.has_bound}
+        draw = compiled(lambda flat, *inputs: model.generate(flat, *inputs, **options))
+
+    def by_rows(function: Callable, arrays: Sequence[tf.Tensor], kind: tf.DType) -> tf.Tensor:
+        for array in arrays[1:]:
+            tf.debugging.assert_equal(tf.shape(array)[0], tf.shape(arrays[0])[0], "give a row per image")
+        if classes := model.spec.classes:
+            known = (arrays[-1] >= -1) & (arrays[-1] < classes)
+            tf.debugging.assert_equal(known, True, f"labels must be 0 to {classes - 1}, or -1 for none")
+        return _in_micro_batches(function, weights.read_value(), arrays, size, kind)
+
+    def log_weight(levels: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
         """log w [N] in nats."""
         tf.debugging.assert_less(tf.cast(levels, tf.int32), model.levels, "levels must be below 2 ** bits")
-        for item in noise:
-            tf.debugging.assert_equal(tf.shape(item)[0], tf.shape(levels)[0], "noise needs a row per image")
-        return _in_micro_batches(forward, weights.read_value(), [levels, *noise], size, dtype)
+        return by_rows(forward, [levels, *rest], dtype)
 
-    def decode(latents: tf.Tensor) -> tf.Tensor:
-        levels = _in_micro_batches(generate, weights.read_value(), [latents], size, tf.int32)
+    def pixels(function: Callable, *inputs: tf.Tensor) -> tf.Tensor:
+        levels = by_rows(function, inputs, tf.int32)
+        tf.debugging.assert_non_negative(
+            levels, "an image is not finite: the flow overflows on these latents"
+        )
         return tf.cast(levels * step, tf.uint8)
 
-    def bits_per_dim(images: tf.Tensor, iw_samples: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    def decode(latents: tf.Tensor, *labels: tf.Tensor) -> tf.Tensor:
+        return pixels(generate, latents, *labels)
+
+    def bits_per_dim(images: tf.Tensor, iw_samples: tf.Tensor, seed: tf.Tensor, *labels: Any) -> tf.Tensor:
         tf.debugging.assert_positive(iw_samples, "iw_samples must be at least 1")
         count, levels = tf.shape(images)[0], tf.cast(tf.cast(images, tf.int32) // step, tf.uint8)
 
-        def add_draw(draw: tf.Tensor, log_sum: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def add_draw(number: tf.Tensor, log_sum: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             noise = [
-                tf.random.stateless_normal([count, *shape], _key(seed, 2 * draw + lift), dtype=dtype)
+                tf.random.stateless_normal([count, *shape], _key(seed, 2 * number + lift), dtype=dtype)
                 for lift, shape in enumerate(model.noise_shapes)
             ]
-            drawn = tf.cast(log_weight(levels, *noise), tf.float64)
-            return draw + 1, tf.reduce_logsumexp([log_sum, drawn], axis=0)
+            drawn = tf.cast(log_weight(levels, *noise, *labels), tf.float64)
+            return number + 1, tf.reduce_logsumexp([log_sum, drawn], axis=0)
 
         start = (tf.constant(0), tf.fill([count], tf.constant(-math.inf, tf.float64)))
-        _, log_sum = tf.while_loop(lambda draw, _: draw < iw_samples, add_draw, start, parallel_iterations=1)
+        _, log_sum = tf.while_loop(
+            lambda number, _: number < iw_samples, add_draw, start, parallel_iterations=1
+        )
         return (tf.math.log(tf.cast(iw_samples, tf.float64)) - log_sum) / (model.dims * math.log(2))
 
-    def sample(count: tf.Tensor, temperature: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    def sample(count: tf.Tensor, temperature: tf.Tensor, seed: tf.Tensor, *labels: Any) -> tf.Tensor:
         latents = tf.random.stateless_normal([count, model.latent_size], _key(seed, -1), dtype=dtype)
         if type(model.parts.base) is StandardLogistic:  # logit Φ(latents)
             below, above = (tf.math.erfc(sign * latents / math.sqrt(2)) for sign in (-1, 1))
             latents = tf.math.log(below / above)
-        return decode(tf.cast(temperature, dtype) * latents)
+        return pixels(draw, tf.cast(temperature, dtype) * latents, *labels)
 
     def rows(name: str, shape: Sequence[int], kind: tf.DType) -> tf.TensorSpec:
         return tf.TensorSpec([None, *shape], kind, name)
@@ -99,7 +136,10 @@ def _functions(model: Model, weights: tf.Variable) -> dict[str, tuple[Callable, 
     }
     if type(model.parts.base) in (StandardNormal, StandardLogistic):  # another is drawn by NumPy code
         functions["sample"] = (sample, [count, temperature, seed], "images")
-    return functions
+    if not model.has_bound:
+        del functions["bits_per_dim"]
+    labels = [rows("labels", [], tf.int32)] if model.spec.classes else []
+    return {name: (run, inputs + labels, output) for name, (run, inputs, output) in functions.items()}
 
 
 def _in_micro_batches(

@@ -1,6 +1,8 @@
 """Images side by side, as PNG."""
 
 import math
+import zlib
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -10,6 +12,7 @@ from flows.files import PathLike, atomic
 
 GAP = 2  # white pixels between images
 PNG_CHANNELS = {1: [0], 3: [2, 1, 0], 4: [2, 1, 0, 3]}  # in OpenCV's order, which has blue first
+_HEADER = 33  # bytes of a PNG's signature and its first chunk
 
 
 def visible(image: np.ndarray) -> np.ndarray:
@@ -32,15 +35,43 @@ def make_grid(images: np.ndarray, columns: int | None = None, gap: int = GAP) ->
     return grid
 
 
-def encode_png(image: np.ndarray) -> bytes:
-    """A lossless PNG of a uint8 `image` [H, W, C], made `visible`."""
+def encode_png(image: np.ndarray, kind: str | None = None) -> bytes:
+    """A lossless PNG of a uint8 `image` [H, W, C], made `visible`, and marked as our output of a `kind`."""
     image = visible(image)
     encoded, buffer = cv2.imencode(".png", np.ascontiguousarray(image[..., PNG_CHANNELS[image.shape[-1]]]))
     if not encoded:
         raise FlowsError(f"an image of shape {image.shape} is too large for a PNG: write a .npy file instead")
-    return buffer.tobytes()
+    png = buffer.tobytes()
+    return png[:_HEADER] + _mark(kind) + png[_HEADER:] if kind else png
 
 
-def write_grid(path: PathLike, images: np.ndarray, columns: int | None = None) -> None:
+def write_grid(path: PathLike, images: np.ndarray, columns: int | None = None, kind: str = "images") -> None:
     with atomic(path) as partial:
-        partial.write_bytes(encode_png(make_grid(images, columns)))
+        partial.write_bytes(encode_png(make_grid(images, columns), kind))
+
+
+def is_marked(path: Path, kind: str = "images") -> bool:
+    """Whether we wrote this PNG as an output of this kind. An editor that saves it again moves the mark."""
+    with path.open("rb") as file:
+        return file.read(_HEADER + len(_mark(kind)))[_HEADER:] == _mark(kind)
+
+
+def is_unmarked_grid(path: Path, shape: tuple[int, ...]) -> bool:
+    """Whether this is a grid of images of `shape` as release 0.1.0 wrote them: bare, with white gaps."""
+    with path.open("rb") as file:
+        head = file.read(_HEADER + 8)
+    width, height = (int.from_bytes(head[at : at + 4]) for at in (16, 20))
+    down, across = shape[0] + GAP, shape[1] + GAP
+    if head[-4:] != b"IDAT" or (height + GAP) % down or (width + GAP) % across or height * width > 2**28:
+        return False
+    grid = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if grid is None or grid.dtype != np.uint8 or grid.size != height * width * shape[2]:
+        return False
+    gaps = (np.arange(height) % down >= shape[0])[:, None] | (np.arange(width) % across >= shape[1])
+    return bool(gaps.any() and (grid[gaps] == 255).all() and (grid[: shape[0], : shape[1]] != 255).any())
+
+
+def _mark(kind: str) -> bytes:
+    """A text chunk, which stands right after the header."""
+    chunk = f"tEXtflowbits\0{kind}".encode()
+    return (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flows.data import provenance
 from flows.data.options import Split
 from flows.data.store import ArrayOptions, ImageSet, open_images
 from flows.errors import FlowsError
@@ -39,6 +38,3 @@ def first_rows(images: ImageSet, limit: int | None) -> ImageSet:
 
 def chunks(count: int, size: int = CHUNK) -> Iterator[range]:
     return (range(start, min(start + size, count)) for start in range(0, count, size))
-
-
-checksum, checksums_of = provenance.checksum, ImageSet.checksums

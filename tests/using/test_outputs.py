@@ -1,0 +1,76 @@
+"""What the commands that use a model may replace, and that a failure is never written as a result."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from flows.runs.layout import Run
+from flows.runs.load import load
+from flows.using.grids import encode_png, make_grid, write_grid
+from tests.evaluation.toys import BELL, flows, noise_images, save_bell
+
+
+@pytest.fixture
+def commands(bell, data, tmp_path):
+    np.save(tmp_path / "given.npy", np.zeros((11, 48)))
+    own = {
+        "sample": ["--count", 11],
+        "decode": ["--latents", tmp_path / "given.npy"],
+        "interpolate": ["--data", data, "--steps", 11],
+        "encode": ["--data", data],
+        "export": [],
+    }
+
+    def run(name, out, *flags, expect=0):
+        flows(name, bell, "--model", BELL, *own[name], "--out", out, *flags, expect=expect)
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["sample", "decode", "interpolate", "encode"])
+def test_only_an_earlier_output_is_replaced(name, commands, bell, tmp_path, capsys):
+    suffixes = [".npy"] if name == "encode" else [".npy", ".png"]
+    for out in 2 * [tmp_path / f"earlier{suffix}" for suffix in suffixes]:
+        commands(name, out)
+    np.save(tmp_path / "train.npy", noise_images(11, seed=1))
+    np.save(tmp_path / "features.npy", np.random.default_rng(0).standard_normal((11, 48)))
+    Image.fromarray(noise_images(1, shape=(16, 22, 3))[0]).save(tmp_path / "photograph.png")
+    write_grid(Run(bell).grid(7), noise_images(11))
+    write_grid(tmp_path / "data.png", noise_images(11), kind="data")
+    commands("sample" if name == "encode" else "encode", tmp_path / "other kind.npy")
+    names = ["train.npy", "features.npy", "other kind.npy", "photograph.png", "data.png", Run(bell).grid(7)]
+    for path in (tmp_path / each for each in names if (tmp_path / each).suffix in suffixes):
+        before = path.read_bytes()
+        commands(name, path, expect=1)
+        assert "--overwrite" in capsys.readouterr().err and path.read_bytes() == before
+    commands(name, tmp_path / "train.npy", "--overwrite")
+    assert np.array_equal(np.load(tmp_path / "train.npy", mmap_mode="r"), np.load(tmp_path / "earlier.npy"))
+
+
+def test_outputs_from_before_there_were_marks_are_recognised(commands, bell, data, tmp_path):
+    model = load(bell, "ema", BELL)
+    np.save(tmp_path / "s.npy", model.sample(11))
+    np.save(tmp_path / "z.npy", model.encode(noise_images(3, seed=2)))
+    (tmp_path / "s.png").write_bytes(encode_png(make_grid(noise_images(5))))
+    for name, out in [("sample", "s.npy"), ("encode", "z.npy"), ("sample", "s.png")]:
+        commands(name, tmp_path / out)
+        assert b"flowbits" in (tmp_path / out).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["sample", "export"])
+def test_a_folder_is_replaced_only_on_request_and_only_if_all_of_it_is_ours(name, commands, tmp_path):
+    commands(name, out := tmp_path / "outputs" / "folder")
+    commands(name, out, expect=1)
+    commands(name, out, "--overwrite", *["--count", 2] * (name == "sample"))
+    assert list(out.parent.iterdir()) == [out] and (name == "export" or len(list(out.iterdir())) == 2)
+    Image.fromarray(noise_images(1)[0]).save(out / "000009.png")
+    commands(name, out, "--overwrite", expect=1)
+    assert (out / "000009.png").exists()
+
+
+@pytest.mark.parametrize("gain, cause", [(np.nan, "flow/gain holds NaN"), (0.0, "even on a grey image")])
+@pytest.mark.parametrize("name", ["sample", "decode", "interpolate", "encode", "export"])
+def test_what_is_not_finite_is_named_and_not_written(name, gain, cause, commands, bell, tmp_path, capsys):
+    save_bell(bell, gain=gain)
+    commands(name, tmp_path / ("out" if name == "export" else "out.npy"), expect=1)
+    assert cause in capsys.readouterr().err and not list(tmp_path.glob("*out*"))
