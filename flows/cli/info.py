@@ -54,26 +54,30 @@ class Info:
 def _describe(what: str | None, arrays: ArrayOptions) -> Facts:
     if what is None:
         return {name: preset.summary for name, preset in presets().items()}
-    if what in presets():
+    path, may_be_preset = Path(what), what.replace("-", "").isalnum()  # listing the presets loads TensorFlow
+    if may_be_preset and what in presets():
         return _preset(what, arrays)
-    path = Path(what)
-    if not path.exists() and what.replace("-", "").isalnum():
+    if may_be_preset and not path.exists():
         raise unknown("preset or path", what, presets())
+    if path.is_dir() and not _is_run(path):
+        raise FlowsError(f"{path} holds neither checkpoints nor train_HxW.npy or valid_HxW.npy")
     return _run(path)
+
+
+def _is_run(folder: Path) -> bool:
+    return Run(folder).status.exists() or bool(Run(folder).checkpoints())
 
 
 def _open_data(what: str | None, arrays: ArrayOptions) -> dict[Split, ImageSet]:
     """The splits of `what`; none if it is something else than data."""
-    if what is None or what in presets():
+    if what is None:
         return {}
     path = Path(what)
-    if path.is_dir() and (Run(path).status.exists() or Run(path).checkpoints()):
+    if path.is_dir() and _is_run(path):
         return {}
     if not (path.is_dir() or path.suffix.lower() in (".npy", ".npz") or zipfile.is_zipfile(path)):
         return {}
     splits: list[Split] = [split for split in ("train", "valid") if has_split(path, split, arrays)]
-    if not splits:
-        raise FlowsError(f"{path} holds neither checkpoints nor train_HxW.npy or valid_HxW.npy")
     return {split: open_images(path, split, arrays) for split in splits}
 
 
