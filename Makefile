@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that run again under TensorFlow 2.15, where Horovod builds.
-HOROVOD_TESTS := tests/distributed tests/nn tests/bijections tests/models tests/training
+HOROVOD_TESTS := tests/distributed tests/nn tests/bijections tests/models tests/families tests/training
+# Those that run on the lowest versions: the ones that lean on libraries other than TensorFlow.
+FLOOR_TESTS := tests/test_*.py tests/data tests/ingest tests/reports tests/distributed/test_group.py \
+	tests/training/test_settings.py
 
-.PHONY: install demo test test-horovod lint bench bench-families
+.PHONY: install demo test test-horovod test-faults test-slurm test-floors lint bench bench-families
 
 install: .venv/.installed
 
@@ -21,6 +24,20 @@ test: install
 test-horovod:
 	scripts/horovod-env.sh
 	.venv-horovod/bin/python -m pytest -q -n 2 --dist loadfile $(HOROVOD_TESTS)
+
+# The faults table of docs/clusters.md on every engine.
+test-faults: install
+	scripts/horovod-env.sh
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m faults -k 'not horovod' tests/distributed
+	.venv-horovod/bin/python -m pytest -q -n 2 --dist loadfile -m faults -k horovod tests/distributed
+
+# The lowest version that pyproject.toml allows of each dependency. Those of TensorFlow need Python 3.11.
+test-floors: install
+	$(BIN)/uv venv --quiet --clear --python python3.11 .venv-floors
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-floors --resolution lowest-direct \
+		--editable '.[mpich,parquet,hdf5,lmdb,heic,test]'
+	.venv-floors/bin/flows demo --steps 50 --out .venv-floors/demo
+	.venv-floors/bin/python -m pytest -q -n 2 --dist loadfile $(FLOOR_TESTS)
 
 # As root, with Debian's slurmctld, slurmd, slurm-client and iproute2. The nodes get a network and a table of
 # processes of their own, so nothing can reach them and nothing outlives the test.

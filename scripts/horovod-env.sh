@@ -14,7 +14,7 @@ done
 [ -x "$venv/bin/uv" ] || { "$PYTHON" -m venv "$venv" && "$venv/bin/python" -m pip install --quiet uv; }
 PATH="$venv/bin:$PATH"  # Horovod's build looks for mpicxx here
 uv pip install --quiet --compile-bytecode --python "$venv" "tensorflow==2.15.1" \
-    "numpy<2" "setuptools<80" wheel --editable ".[mpich,parquet,test]"
+    "numpy<2" "setuptools<80" wheel --editable ".[mpich,parquet,hdf5,lmdb,heic,test]"
 
 if ! uv pip show --quiet --python "$venv" horovod; then
     echo "compiling Horovod, which takes a few minutes"

@@ -26,10 +26,10 @@ ENGINES_FOR_FAULTS = [
     pytest.param("horovod", marks=[pytest.mark.faults, _HOROVOD]),
 ]
 HOOKS = "tests.distributed.scenarios"
-# A very small model. Its batch of 5 does not divide by the ranks.
-SMALL_RUN = """--model realnvp --filters 4 --blocks 1 --scales 1 --steps-per-level 1 --steps 6
-    --total-bs 5 --init-bs 8 --lr 0.01 --lr-schedule constant --warmup-steps 2 --epsilon 1e-3
-    --steps-per-log 1 --iw-samples 0 --sample-count 0""".split()  # noqa: SIM905
+TOY = f"{HOOKS}:toy"
+# The batch of 5 does not divide by the ranks.
+SMALL_RUN = f"""--model {TOY} --steps 6 --total-bs 5 --init-bs 8 --lr 0.01 --lr-schedule constant
+    --warmup-steps 2 --epsilon 1e-3 --steps-per-log 1 --iw-samples 0 --sample-count 0""".split()
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 

@@ -299,7 +299,13 @@ def serve(folder):
         write_json(Path(folder, f"{number}.{group.rank}.json"), [code or 0, output.getvalue()])
 
 
-# Hooks for `flows train`.
+# A model that needs no compiling, and hooks, for `flows train`.
+
+
+def toy(spec):
+    from flows import Chain, Norm, Pointwise
+
+    return None, Chain(norm=Norm(), mix=Pointwise()), None
 
 
 def signal_rank_1(trainer):

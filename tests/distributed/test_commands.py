@@ -10,7 +10,7 @@ import pytest
 from flows.cli.main import main
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.lock import is_locked
-from tests.distributed.jobs import ENGINES, ENGINES_FOR_FAULTS, HOOKS, SMALL_RUN, Job, Pair, linux_only
+from tests.distributed.jobs import ENGINES, ENGINES_FOR_FAULTS, HOOKS, SMALL_RUN, TOY, Job, Pair, linux_only
 from tests.helpers import command, smooth_images, write_dataset
 
 pytestmark = linux_only
@@ -47,8 +47,19 @@ def reference(train, data, tmp_path_factory):
 
 
 def measurements(run, data, folder):
-    yield ["evaluate", run, "--data", data, "--iw-samples", 3, "--per-image", folder / "scores.csv"]
-    yield ["sample", run, "--count", 5, "--out", folder / "samples.npy"]
+    yield [
+        "evaluate",
+        run,
+        "--model",
+        TOY,
+        "--data",
+        data,
+        "--iw-samples",
+        3,
+        "--per-image",
+        folder / "scores.csv",
+    ]
+    yield ["sample", run, "--model", TOY, "--count", 5, "--out", folder / "samples.npy"]
 
 
 def scores(folder):
@@ -116,8 +127,9 @@ def test_scores_and_samples_match_one_process(pair, data, reference, tmp_path, e
 
 
 def test_fewer_images_than_ranks(pair, train, data, reference, tmp_path):
-    alone(*train(tmp_path / "one", "--total-bs", 1, "--valid-limit", 1))
-    pair.call("flows", *train(tmp_path / "two", "--total-bs", 1, "--valid-limit", 1))
+    preset = ["--model", "realnvp", "--filters", 4, "--blocks", 1, "--scales", 1, "--steps-per-level", 1]
+    alone(*train(tmp_path / "one", *preset, "--total-bs", 1, "--valid-limit", 1))
+    pair.call("flows", *train(tmp_path / "two", *preset, "--total-bs", 1, "--valid-limit", 1))
     assert_same_trajectory(tmp_path / "two", tmp_path / "one")
     evaluate, sample = measurements(reference / "run", data, tmp_path)
     pair.call("flows", *evaluate, "--limit", 1)

@@ -34,7 +34,9 @@ def test_engines_that_cannot_start_are_explained():
 
 
 def test_doctor_works_without_an_mpi_library():
-    output = finish([sys.executable, "-m", "flows", "doctor", "--no-model"], MPI4PY_LIBMPI="no-such-libmpi.so")
+    output = finish(
+        [sys.executable, "-m", "flows", "doctor", "--no-model"], MPI4PY_LIBMPI="no-such-libmpi.so"
+    )
     assert "pip install mpich" in output and "rank 0" in output
 
 
