@@ -14,7 +14,7 @@ def scored(tmp_path):
     def score(name, images=IMAGES, iw_samples=2, **model):
         files = {"json": tmp_path / f"{name}.json", "per_image": tmp_path / f"{name}.csv"}
         checkpoint = save_bell(tmp_path / name, **model)
-        evaluate(checkpoint, images, iw_samples=iw_samples, flow_constructor=BELL, **files)
+        evaluate(checkpoint, images, iw_samples=iw_samples, flow_constructor=BELL, check=False, **files)
         return files["json"]
 
     return score
@@ -32,7 +32,10 @@ def test_the_interval_is_that_of_a_paired_t_test(scored, tmp_path, capsys):
         result["interval"], stats.ttest_rel(bpd(second), bpd(first)).confidence_interval(0.9)
     )
     assert result["difference"] == pytest.approx((bpd(second) - bpd(first)).mean())
-    assert result["warnings"] == [] and "90% confidence interval" in capsys.readouterr().out
+    assert (
+        all("--no-check" in text for text in result["warnings"])
+        and "90% confidence interval" in capsys.readouterr().out
+    )
     assert compare(first, first).interval == (0, 0) and "within rounding" in compare(first, first).summary()
 
 
@@ -51,6 +54,16 @@ def test_it_says_what_differs(scored, capsys):
     assert "K differs (iw_samples 2 and 4)" in said and "bits differ (3 and 5)" in said
     flows("compare", first, scored("c", noise_images(12, seed=1)), expect=1)
     assert "the data differ" in capsys.readouterr().err
+
+
+def test_a_figure_given_the_labels_is_not_compared_with_one_that_is_not(scored, tmp_path, capsys):
+    checkpoint, code = save_bell(tmp_path, spec=dict(classes=2)), "tests.evaluation.toys:conditional_bell"
+    files = dict(json=tmp_path / "given.json", per_image=tmp_path / "given.csv")
+    evaluate(checkpoint, IMAGES, labels=[0] * 12, iw_samples=2, flow_constructor=code, check=False, **files)
+    plain = scored("a")
+    for file in files.values():
+        flows("compare", plain, file, expect=1)
+        assert "p(x | y)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("content", [None, b"", b'{"bpd": 3', b'{"bpd": 3}', b"a,b\n1,2\n", b"\x93NUMPY"])

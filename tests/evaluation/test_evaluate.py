@@ -1,13 +1,17 @@
 import csv
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from flows.data.store import ImageSet, declared_identity
+from flows import FlowsError, Parts, Rescale
+from flows.data.store import ImageSet, declared_identity, open_images
 from flows.evaluation.run import evaluate
+from flows.files import write_json
+from flows.runs.layout import Run
 from flows.runs.load import load
-from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell, true_bpd
+from tests.evaluation.toys import BELL, Scale, flows, noise_images, read_json, save_bell, true_bpd
 
 
 def test_the_bound_falls_with_k_to_the_true_likelihood(bell, data):
@@ -55,7 +59,7 @@ def test_one_image_has_no_standard_error_and_a_tight_bound_says_so(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     result = evaluate(checkpoint, noise_images(1), iw_samples=8, flow_constructor=BELL)
     assert result.to_json()["bpd_stderr"] is None
-    assert len(result.notes) == 1 and "--iw-samples 1 gives the same" in result.notes[0]
+    assert "--iw-samples 1 gives the same" in result.notes[0]
     assert result.ess == pytest.approx(8)
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoints"]
 
@@ -75,6 +79,7 @@ def test_a_non_finite_weight_names_its_image_and_spoils_the_mean(tmp_path, capsy
     flags = [
         "--model",
         "tests.evaluation.toys:poisoned_bell",
+        "--no-check",
         "--iw-samples",
         4,
         "--json",
@@ -84,29 +89,162 @@ def test_a_non_finite_weight_names_its_image_and_spoils_the_mean(tmp_path, capsy
     result = read_json(tmp_path / "r.json")
     assert result["bpd"] is None and result["non_finite"] == [4] and result["num_images"] == 6
     assert [value is None for value in result["per_image"]["bpd"]] == [False] * 4 + [True, False]
-    assert "non-finite weights for image 4" in capsys.readouterr().err
+    said = capsys.readouterr()
+    assert "non-finite weights for image 4" in said.err and not said.out
+    assert "error: the bound of step 7 is not finite: the model fails at the flow term" in said.err
 
 
-def test_warnings_about_the_data(tmp_path):
-    train, valid, test = (ImageSet.from_array(noise_images(8, seed)) for seed in range(3))
+def test_the_images_that_were_trained_on_are_counted(tmp_path):
+    train, fresh = noise_images(40), noise_images(6, seed=1)
+    np.save(file := tmp_path / "train.npy", train)
+    checkpoint = save_bell(tmp_path, data=open_images(file, "train").full_identity())
+
+    def scored(images):
+        return evaluate(checkpoint, images, iw_samples=1, flow_constructor=BELL, check=False)
+
+    clean, mixed = scored(fresh), scored(np.concatenate([fresh, train[[31, 5, 17]]]))
+    assert clean.to_json()["images_trained_on"] == 0 and clean.warnings == []
+    assert mixed.to_json()["images_trained_on"] == 3 and "3 of the 9 scored images" in mixed.warnings[0]
+    file.unlink()
+    unknown = scored(fresh)
+    assert unknown.to_json()["images_trained_on"] is None and "cannot tell how many" in unknown.notes[-1]
+
+
+def test_images_that_chose_the_checkpoint_get_a_note(tmp_path):
+    valid, test = (ImageSet.from_array(noise_images(8, seed)) for seed in range(2))
     state = {"selected_on": valid.identity(), "best_step": 7}
-    checkpoint = save_bell(tmp_path, data=train.identity(), state=state)
 
-    def remarks(images, limit=None, checkpoint=checkpoint):
-        result = evaluate(checkpoint, images, iw_samples=1, limit=limit, flow_constructor=BELL)
-        return result.warnings + result.notes
+    def is_noted(images, step, limit=None):
+        checkpoint = save_bell(tmp_path, step=step, state=state)
+        result = evaluate(checkpoint, images, iw_samples=1, limit=limit, flow_constructor=BELL, check=False)
+        return "these very images chose this checkpoint" in result.notes[0]
 
-    assert remarks(test) == []
-    assert remarks(valid, checkpoint=save_bell(tmp_path, step=8, state=state)) == []
-    for limit in None, 3:
-        assert "training data" in remarks(train, limit)[0]
-        assert "these very images chose this checkpoint" in remarks(valid, limit)[0]
+    assert (
+        is_noted(valid, 7)
+        and is_noted(valid, 7, limit=3)
+        and not is_noted(test, 7)
+        and not is_noted(valid, 8)
+    )
+
+
+def test_a_model_in_memory_is_scored_checked_and_left_as_it_was(bell, data):
+    model = load(bell, "raw", BELL)
+    before = dict(vars(model))
+    result = evaluate(model, np.load(data), iw_samples=3, micro_batch=2, precision="float64")
+    assert all(vars(model)[name] is value for name, value in before.items())
+    assert result.audit["checked"] is True and "a model in memory" in result.summary()
+    skipped = evaluate(model, data, iw_samples=3, check=False)
+    assert skipped.to_json()["checked"] is False and any("--no-check" in note for note in skipped.notes)
+    assert (
+        result.bpd == pytest.approx(skipped.bpd) == pytest.approx(model.bits_per_dim(np.load(data), 3).mean())
+    )
+
+
+def test_an_exact_model_takes_one_draw_whatever_k_is():
+    stored = Path(__file__).parents[1] / "stored"
+    model, images = load(stored / "format-1-swift.safetensors"), noise_images(5, shape=(4, 4, 1))
+    result = evaluate(model, images, tolerance=0.001).to_json()
+    assert (result["draws"], result["iw_samples"], result["bpd_tolerance"]) == (len(images), 1024, 0)
+    others = model.draw_terms(images, range(len(images)), range(5, 6), seed=9).log_weight
+    np.testing.assert_allclose(
+        [point["bpd"] for point in result["curve"]], -others.mean() / 16 / np.log(2), atol=1e-5
+    )
+    assert result["elbo_bpd"] == pytest.approx(result["bpd"]) and not result["estimate"]
+
+
+def test_a_conditional_model_is_scored_with_its_labels_or_without(data, tmp_path, capsys):
+    checkpoint, code = (
+        save_bell(tmp_path, gain=0.5, spec=dict(classes=2)),
+        "tests.evaluation.toys:conditional_bell",
+    )
+    images, labels, out = np.load(data), np.arange(11) % 2, tmp_path / "r.json"
+    command = ["evaluate", checkpoint, "--data", data, "--model", code, "--no-check", "--iw-samples", 64]
+
+    def assert_centred_on(centre, *flags):
+        flows(*command, "--json", out, *flags)
+        np.testing.assert_allclose(
+            read_json(out)["per_image"]["bpd"], true_bpd(images, 0.5, 3, centre), atol=0.005
+        )
+
+    flows(*command, expect=1)
+    assert "--no-labels" in capsys.readouterr().err
+    np.save(tmp_path / "images.labels.npy", labels)
+    assert_centred_on(-labels)
+    assert "p(x | y)" in capsys.readouterr().out and read_json(out)["conditional"]
+    labels[4] = 1
+    np.save(tmp_path / "images.labels.npy", labels)
+    assert_centred_on(-labels)
+    assert read_json(out)["reused_draws"] == 10 * 64
+    given = evaluate(checkpoint, images, labels=labels, iw_samples=64, flow_constructor=code, check=False)
+    assert given.bpd == pytest.approx(read_json(out)["bpd"])
+    assert_centred_on(-0.5, "--no-labels")
+    assert "p(x))" in capsys.readouterr().out
+    for wrong, message in (labels + 1, "classes 0 to 1"), (labels[1:], "10 labels for 11"):
+        with pytest.raises(FlowsError, match=message):
+            evaluate(checkpoint, images, labels=wrong, flow_constructor=code)
+
+
+def test_a_model_of_noisy_images_is_refused(data, tmp_path, capsys):
+    flags = [save_bell(tmp_path, spec=dict(noise_std=0.05)), "--data", data, "--model", BELL]
+    flows("evaluate", *flags, expect=1)
+    flows("ood", *flags, "--other", data, expect=1)
+    assert capsys.readouterr().err.count("no bits/dim") == 2
+
+
+def test_the_printed_result_names_resizing_and_the_model_s_arguments(tmp_path):
+    def shifted(spec, *, shift: float = 0.0):
+        return Parts(None, Scale(shift), preprocess=Rescale(spec.levels))
+
+    np.save(large := tmp_path / "large.npy", noise_images(3, shape=(8, 8, 3)))
+    flows("prepare", large, "--size", 4, "--out", tmp_path / "valid_4x4.npy")
+    checkpoint = save_bell(tmp_path, spec=dict(model_args={"shift": 0.25}))
+    summary = evaluate(checkpoint, tmp_path, iw_samples=1, flow_constructor=shifted, check=False).summary()
+    assert "resized" in summary and "shift=0.25" in summary
+
+
+def test_a_long_evaluation_gives_its_time_and_names_the_flag(bell, data, monkeypatch, caplog):
+    caplog.set_level("INFO", "flows")
+    for seconds, is_named in (1e9, False), (-1, True):
+        monkeypatch.setattr("flows.evaluation.drawing.LONG_SECONDS", seconds)
+        evaluate(bell, data, iw_samples=1024, limit=2, flow_constructor=BELL, check=False)
+        assert "expected time: 0:" in caplog.text and ("--tolerance" in caplog.text) == is_named
+
+
+def test_only_an_earlier_result_of_the_user_s_is_replaced_unasked(bell, data, tmp_path, capsys):
+    command = ["evaluate", bell, "--data", data, "--model", BELL, "--no-check", "--iw-samples", 1]
+    run, table = Run(bell), tmp_path / "r.csv"
+    for _ in range(2):
+        flows(*command, "--json", run.evaluation, "--per-image", table)
+    write_json(run.status, {"state": "finished", "bpd": read_json(run.evaluation)["bpd"]})
+    np.save(other := tmp_path / "other.npy", noise_images(2))
+    for flag, path in (
+        ("--json", run.evaluation),
+        ("--json", run.status),
+        ("--json", table),
+        ("--per-image", other),
+    ):
+        before = path.read_bytes()
+        flows(*command, flag, path, expect=1)
+        assert path.read_bytes() == before and "--overwrite" in capsys.readouterr().err
+    flows(*command, "--json", other, "--overwrite")
+    assert read_json(other)["num_images"] == 11
 
 
 def test_the_other_imagenet_warns(tmp_path, data, capsys):
     checkpoint = save_bell(tmp_path, data=declared_identity("van den Oord"))
     flows("prepare", data, "--out", tmp_path / "valid_4x4.npy", "--data-version", "chrabaszcz")
-    flows("evaluate", checkpoint, "--data", tmp_path, "--model", BELL, "--json", tmp_path / "r.json")
+    flows(
+        "evaluate",
+        checkpoint,
+        "--data",
+        tmp_path,
+        "--model",
+        BELL,
+        "--iw-samples",
+        1,
+        "--json",
+        tmp_path / "r.json",
+    )
     result = read_json(tmp_path / "r.json")
     assert result["data"]["record"]["version"] == "chrabaszcz"
     assert "not comparable" in result["warnings"][0] and "not comparable" in capsys.readouterr().err
@@ -128,6 +266,8 @@ def test_arrays_as_people_save_them_score_like_the_clean_file(bell, data, tmp_pa
         ("--iw-samples 99999999999", "--iw-samples"),
         ("--limit 0", "--limit"),
         ("--seed -1", "--seed"),
+        ("--tolerance 0", "--tolerance"),
+        ("--tolerance nan", "--tolerance"),
         ("--json images.npy", "an input"),
         ("--json run/checkpoints/step-00000007.safetensors", "an input"),
         ("--json a --per-image a", "is also --json"),
@@ -148,10 +288,10 @@ def test_mistakes_are_named_and_nothing_is_written(bell, data, tmp_path, monkeyp
 def test_memory_does_not_grow_with_k(bell, data):
     def peak(iw_samples):
         tracemalloc.start()
-        evaluate(bell, data, iw_samples=iw_samples, limit=1, flow_constructor=BELL)
+        evaluate(bell, data, iw_samples=iw_samples, limit=1, flow_constructor=BELL, check=False)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
 
-    small, large = peak(1024), peak(16384)
-    assert large - small < 16384 * 3 * 8  # what keeping the terms would take
+    small, large = peak(1024), peak(8192)
+    assert large - small < 8192 * 3 * 8  # what keeping the terms would take

@@ -42,6 +42,16 @@ def test_likelihood_prefers_blank_images_and_the_corrections_do_not(tmp_path):
     np.testing.assert_allclose([float(row["likelihood_ratio"]) for row in rows[:9]], ratio, atol=0.01)
 
 
+def test_only_its_own_earlier_files_are_replaced(bell, data, tmp_path):
+    command = ["ood", bell, "--model", BELL, "--no-check", "--data", data, "--other", data]
+    for _ in range(2):
+        flows(*command, "--json", tmp_path / "r.json", "--per-image", tmp_path / "r.csv")
+    (notes := tmp_path / "notes.json").write_text("{}")
+    for flag in "--json", "--per-image":
+        flows(*command, flag, notes, expect=1)
+    assert notes.read_text() == "{}"
+
+
 def test_a_reference_with_other_bits_is_refused(bell, data, tmp_path, capsys):
     flags = ["--reference", save_bell(tmp_path, bits=8), "--reference-model", BELL]
     flows("ood", bell, "--model", BELL, "--data", data, "--other", data, *flags, expect=1)

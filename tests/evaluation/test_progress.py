@@ -5,9 +5,12 @@ import time
 import numpy as np
 import pytest
 
-from flows.evaluation.run import evaluate
+from flows import ConvStyle, Coupling, LogisticMixture, Model, ModelSpec, Parts, Rescale, Stripes, stage
+from flows.evaluation.code import code_digest
+from flows.evaluation.run import Stopped, evaluate
+from flows.meter import Meter
 from flows.runs.load import load
-from tests.evaluation.toys import BELL, ROOT, noise_images, read_json, save_bell
+from tests.evaluation.toys import BELL, ROOT, Scale, noise_images, read_json, save_bell
 from tests.helpers import command, run
 
 
@@ -17,8 +20,13 @@ def again(bell, data, tmp_path):
 
     def reused(iw_samples, checkpoint=bell, seed=0, weights="ema", flow_constructor=BELL, **options):
         settings = {"seed": seed, "weights": weights, "flow_constructor": flow_constructor, **options}
-        result = evaluate(checkpoint, data, iw_samples=iw_samples, json=tmp_path / "r.json", **settings)
-        model, images = load(checkpoint, weights, flow_constructor), np.load(data)[: result.num_images]
+        result = evaluate(
+            checkpoint, data, iw_samples=iw_samples, json=tmp_path / "r.json", check=False, **settings
+        )
+        model, images = (
+            load(checkpoint, weights, flow_constructor, check=False),
+            np.load(data)[: result.num_images],
+        )
         np.testing.assert_allclose(
             result.per_image["bpd"], model.bits_per_dim(images, iw_samples, seed), atol=1e-5
         )
@@ -39,15 +47,55 @@ def test_other_numbers_of_images_and_draws_reuse_what_is_done(again):
     assert again(6) == 9 * 6 + 2 * 4
 
 
-def test_progress_for_anything_else_is_not_reused_and_not_lost(again, data, tmp_path):
-    assert again(2) == 0
-    assert again(2, seed=1) == 0
-    assert again(2, weights="raw") == 0
-    assert again(2, precision="float64") == 0
-    assert again(2, checkpoint=save_bell(tmp_path / "other", bits=4)) == 0
-    assert again(2) == 22
+@pytest.mark.parametrize("change", [dict(seed=1), dict(weights="raw"), dict(precision="float64")])
+def test_progress_for_anything_else_is_not_reused_and_does_not_pile_up(again, tmp_path, change):
+    assert again(2) == 0 and again(2, **change) == 0
+    assert len(list(tmp_path.glob("*.progress"))) == 1 and again(2, **change) == 22
+
+
+def test_progress_for_another_model_or_file_is_not_reused(again, data, tmp_path):
+    other = save_bell(tmp_path / "other", bits=4)
+    assert again(2) == 0 and again(2, checkpoint=other) == 0
     np.save(data, noise_images(11, seed=1))
-    assert again(2) == 0
+    assert again(2, checkpoint=other) == 0
+
+
+def test_a_stopped_evaluation_outlasts_finished_ones(again, bell, data, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Meter, "advance", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        evaluate(
+            bell, data, iw_samples=2048, limit=2, json=tmp_path / "r.json", flow_constructor=BELL, check=False
+        )
+    assert again(1, limit=1) == 1 and again(1, seed=1) == 0
+    assert again(8, limit=1) == 8
+
+
+def test_an_edit_that_changes_one_image_in_many_starts_again(again, data, tmp_path, caplog):
+    images = noise_images(200)
+    images[101, 0, 0, 0] = 255
+    np.save(data, images)
+    options = dict(checkpoint=save_bell(tmp_path / "deep", bits=8))
+
+    def with_poison(poison):
+        return lambda spec: Parts(None, Scale(poison=poison), preprocess=Rescale(spec.levels))
+
+    assert again(1, flow_constructor=with_poison(1.0), **options) == 0
+    assert again(1, flow_constructor=with_poison(1.0), **options) == 200
+    assert again(1, flow_constructor=with_poison(2.0), **options) == 0
+    assert "may have been edited" in caplog.text
+
+
+def test_the_digest_sees_into_compiled_blocks_and_is_the_same_for_the_same_code():
+    def digest(margin):
+        def construct(spec):
+            step = Coupling(ConvStyle(2, 1), LogisticMixture(2, margin))
+            return Parts(None, stage(Stripes, [step]))
+
+        model = Model(ModelSpec(name="own:flow", shape=(2, 2, 1)), construct)
+        model.set_weights(np.zeros(model.layout.size, np.float32))
+        return code_digest(model)
+
+    assert digest(0.01) == digest(0.01) != digest(0.02)
 
 
 def test_an_edited_constructor_starts_again(again, caplog):
@@ -117,9 +165,12 @@ def test_a_kill_and_a_signal_and_other_ranks_give_the_same_result(bell, data, tm
     np.testing.assert_allclose(result["per_image"]["bpd"], expected, atol=1e-6)
 
 
-def test_fewer_images_than_ranks(bell, data, tmp_path):
-    flags = ["--model", BELL, "--limit", 1, "--iw-samples", 5, "--json", tmp_path / "r.json", "--ranks", 2]
-    done = run("evaluate", bell, "--data", data, *flags, cwd=ROOT)
-    (expected,) = load(bell, "ema", BELL).bits_per_dim(np.load(data)[:1], 5)
-    assert read_json(tmp_path / "r.json")["bpd"] == pytest.approx(expected)
-    assert done.stdout.count("bits/dim") == 1
+def test_ranks_give_the_same_estimate_though_one_has_no_share_of_a_request(bell, tmp_path):
+    np.save(data := tmp_path / "many.npy", noise_images(150))
+    options = dict(iw_samples=32, tolerance=0.006, flow_constructor=BELL, check=False)
+    alone, out = evaluate(bell, data, json=tmp_path / "alone" / "r.json", **options), tmp_path / "r.json"
+    evaluate(bell, data, json=out, **options | dict(limit=149, iw_samples=2, tolerance=None))
+    flags = ["--model", BELL, "--iw-samples", 32, "--tolerance", 0.006, "--json", out, "--ranks", 2]
+    done, result = run("evaluate", bell, "--data", data, *flags, cwd=ROOT), read_json(out)
+    assert alone.estimate and (result["draws"], result["reused_draws"]) == (alone.draws, 149 * 2)
+    assert result["bpd"] == pytest.approx(alone.bpd) and done.stdout.count("bits/dim") == 1

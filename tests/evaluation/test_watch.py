@@ -10,6 +10,7 @@ from flows.distributed import Group, StopSignals
 from flows.evaluation import watch as watching
 from flows.evaluation.options import EvaluationOptions, WatchOptions
 from flows.files import write_json
+from flows.models.code import Code
 from flows.runs.events import EventWriter
 from flows.runs.layout import Run
 from flows.runs.load import load
@@ -19,8 +20,8 @@ from tests.evaluation.toys import BELL, flows, read_json, save_bell
 
 
 def watch(run, data, options, timeout, on_result, flow_constructor):
-    patience = WatchOptions(watch_timeout=timeout)
-    watching.watch(Group(), StopSignals(), run, data, options, patience, on_result, "ema", flow_constructor)
+    patience, code = WatchOptions(watch_timeout=timeout), Code(flow_constructor, check=False)
+    watching.watch(Group(), StopSignals(), run, data, options, patience, on_result, "ema", code)
 
 
 def scalars(folder, tag):
@@ -53,8 +54,8 @@ def test_it_follows_a_run_to_its_end_past_lost_checkpoints(bell, data, caplog):
 
 def test_a_checkpoint_may_be_deleted_while_it_is_scored(bell, data):
     def deleting(spec):  # called once the first checkpoint has been read
-        for path in Run(bell).checkpoints()[:2]:
-            path.unlink()
+        for step in 7, 8:
+            Run(bell).checkpoint(step).unlink(missing_ok=True)
         return toys.bell(spec)
 
     save_bell(bell, step=8)
@@ -66,6 +67,7 @@ def test_a_checkpoint_may_be_deleted_while_it_is_scored(bell, data):
 
 def test_it_times_out_and_does_not_score_twice(bell, data, tmp_path, capsys):
     flags = ["--data", data, "--model", BELL, "--watch", "--watch-timeout", 0, "--watch-dir", tmp_path / "w"]
+    flags += ["--no-check"]
     flows("evaluate", bell, *flags, "--iw-samples", 2, "--json", tmp_path / "newest.json")
     assert "no new checkpoint" in capsys.readouterr().err and read_json(tmp_path / "newest.json")["step"] == 7
     flows("evaluate", bell, *flags, "--iw-samples", 2)
@@ -75,6 +77,45 @@ def test_it_times_out_and_does_not_score_twice(bell, data, tmp_path, capsys):
     assert [path.name for path in bell.iterdir()] == ["checkpoints"]
     flows("evaluate", tmp_path / "never", *flags, expect=1)
     assert "no checkpoint came" in capsys.readouterr().err
+
+
+def test_it_keeps_a_better_result_and_always_writes_the_files_asked_for(bell, data, tmp_path):
+    flags = ["--data", data, "--watch", "--watch-timeout", 0, "--no-check", "--model", BELL]
+    file, newest, table = bell / "evaluations" / "step-00000007.json", tmp_path / "a.json", tmp_path / "a.csv"
+    flows("evaluate", bell, *flags, "--iw-samples", 4)
+    better = file.read_text()
+    flows("evaluate", bell, *flags, "--iw-samples", 1, "--json", newest)
+    assert file.read_text() == better and read_json(newest)["iw_samples"] == 1
+    assert sorted(read_json(path)["iw_samples"] for path in file.parent.iterdir()) == [1, 4]
+    flows("evaluate", bell, *flags, "--iw-samples", 4, "--json", newest)
+    assert newest.read_text() == better
+    flows("evaluate", bell, *flags, "--iw-samples", 4, "--per-image", table)
+    assert len(table.read_text().splitlines()) == 12
+
+    flows("evaluate", bell, *flags[:-1], "tests.evaluation.toys:edited_bell", "--iw-samples", 4)
+    assert read_json(file)["bpd"] > read_json(newest)["bpd"] + 0.01
+    flows("evaluate", bell, *flags, "--json", Run(bell).checkpoint(7), expect=1)
+    load(bell, "ema", BELL)
+
+
+def test_a_non_finite_checkpoint_fails_the_watch_once_the_others_are_scored(bell, data, capsys):
+    save_bell(bell, step=3, gain=np.nan)
+    flags = [
+        "--data",
+        data,
+        "--model",
+        BELL,
+        "--no-check",
+        "--iw-samples",
+        1,
+        "--watch",
+        "--watch-timeout",
+        0,
+    ]
+    for _ in range(2):
+        flows("evaluate", bell, *flags, expect=1)
+        assert "error: the bound of step 3 is not finite: flow/gain holds NaN" in capsys.readouterr().err
+    assert read_json(bell / "evaluations" / "step-00000007.json")["bpd"] > 0
 
 
 def test_it_may_start_before_the_run(tmp_path, data, caplog):

@@ -55,22 +55,41 @@ def poisoned_bell(spec):
     return Parts(None, Scale(poison=np.nan), preprocess=Rescale(spec.levels))
 
 
+class ByClass(Scale):
+    """Class c is centred on -c."""
+
+    def forward(self, x, context=None):
+        return super().forward(x + self.centre(context))
+
+    def inverse(self, y, context=None):
+        x, logdet = super().inverse(y)
+        return x - self.centre(context), logdet
+
+    def centre(self, context):
+        return tf.reduce_sum(context * tf.range(context.shape[-1], dtype=context.dtype), -1, keepdims=True)
+
+
+def conditional_bell(spec):
+    return Parts(None, ByClass(), preprocess=Rescale(spec.levels))
+
+
 def logistic_bell(spec):
     return Parts(None, Scale(), preprocess=Rescale(spec.levels), base=StandardLogistic())
 
 
-def true_bpd(images, gain, bits):
-    low = 2 * (images >> (8 - bits)).astype(float) / 2**bits - 1
+def true_bpd(images, gain, bits, centre=0.0):
+    low = 2 * (images >> (8 - bits)).astype(float) / 2**bits - 1 - np.reshape(centre, (-1, 1, 1, 1))
     mass = stats.norm.cdf(gain * (low + 2 / 2**bits)) - stats.norm.cdf(gain * low)
     return -np.log2(mass).mean(axis=(1, 2, 3))
 
 
-def save_bell(folder, gain=2.0, bits=3, step=7, shape=SHAPE, **fields):
+def save_bell(folder, gain=2.0, bits=3, step=7, shape=SHAPE, spec=(), **fields):
     """A checkpoint of `bell`, whose raw weights have half the gain of their average."""
     tensors = {"ema": gain, "raw": gain / 2}
     tensors = {group: {"flow/gain": np.array(value, np.float32)} for group, value in tensors.items()}
     return save_checkpoint(
-        folder, Checkpoint(ModelSpec(name=BELL, shape=shape, bits=bits), step, tensors, **fields)
+        folder,
+        Checkpoint(ModelSpec(name=BELL, shape=shape, bits=bits, **dict(spec)), step, tensors, **fields),
     )
 
 

@@ -45,9 +45,9 @@ def run(tmp_path, data):
     folder = tmp_path / MARKUP
     save_bell(folder, config={"data": str(data), "valid_data": str(data), MARKUP: MARKUP})
     lines = [
-        {"step": 1, "bpd": 9.0},
+        {"step": 1, "bpd": 9.0, "images_per_second": 1234.5, "memory_mb": 700},
         {"step": 2, "bpd": None},
-        {"step": 3, "bpd": 4.0},
+        {"step": 3, "bpd": 4.0, "memory_mb": 1500},
         {"step": 3, "valid_bpd": 4.5},
     ]
     (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)) + '\n{"step": 4, "bp')
@@ -64,6 +64,7 @@ def test_the_page_holds_everything_and_names_stay_text(run, data):
     page, result = report(run, "--model", BELL), read_json(run / "mine.json")
     assert f"{result['bpd']:.4f} ± {result['bpd_stderr']:.4f} bits/dim" in page.text
     assert result["weights_hash"] in page.text and result["data"]["fingerprint"] in page.text
+    assert "1,234.5 images a second" in page.text and "1,500 MB" in page.text
     assert page.text.count(MARKUP) >= 4 and not page.tags & {"script", "link", "a"}
     assert all(source.startswith("data:image/") for source in page.images.values())
     assert sum("svg" in source[:20] for source in page.images.values()) == 3
@@ -74,8 +75,36 @@ def test_the_page_holds_everything_and_names_stay_text(run, data):
     assert np.array_equal(page.pixels(f"Image {worst}"), np.load(data)[worst])
 
 
-def test_without_an_evaluation_it_makes_a_quick_one(run):
-    assert "A quick evaluation" in report(run, "--model", BELL).text
+def test_without_an_evaluation_it_makes_a_quick_one_for_any_number_of_channels(tmp_path):
+    np.save(data := tmp_path / "bands.npy", noise_images(5, shape=(6, 6, 5)))
+    save_bell(tmp_path, shape=(6, 6, 5))
+    page = report(tmp_path, "--model", BELL, "--data", data, "--layout", "nhwc", "--temperatures", 1)
+    assert "A quick evaluation" in page.text and set(np.load(data)[0].flat) <= set(
+        page.pixels("Image 0").flat
+    )
+
+
+def test_an_estimate_is_called_one(run, data):
+    np.save(data, noise_images(100))
+    flags = ["--iw-samples", 16, "--tolerance", 0.05, "--no-check", "--json", run / "mine.json"]
+    flows("evaluate", run, "--data", data, "--model", BELL, *flags)
+    text = report(run).text
+    assert f"An estimate, within {read_json(run / 'mine.json')['bpd_tolerance']:.2g}" in text
+    assert "Histogram of 100 images at K = 2" in text
+
+
+def test_a_model_of_noisy_images_has_no_bits_per_dim_and_only_a_report_is_replaced(tmp_path, data, capsys):
+    save_bell(tmp_path, spec=dict(noise_std=0.05), config={"data": str(data)})
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": -1.5}\n')
+    page = report(tmp_path, "--model", BELL, "--temperatures", 1)
+    assert "bits/dim" not in page.text and set(page.images) == {
+        "Training and validation loss against the step",
+        "Samples at temperature 1.0",
+    }
+    report(tmp_path)
+    (tmp_path / "report.html").write_text("<title>My paper</title>")
+    flows("report", tmp_path, expect=1)
+    assert "--overwrite" in capsys.readouterr().err and "flowbits" in report(tmp_path, "--overwrite").text
 
 
 def test_it_says_what_it_cannot_show(run, data):
