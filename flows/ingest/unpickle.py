@@ -103,11 +103,11 @@ class _Counted:
         return self._stream.readline(MAX_READ_BYTES)
 
 
-def _string_opcode(length_bytes: int, text: bool = False) -> Callable[["_Unpickler"], None]:
+def _string_opcode(length_bytes: int, text: bool = False) -> Callable[["Unpickler"], None]:
     return lambda unpickler: unpickler.load_string_of(length_bytes, text)
 
 
-class _Unpickler(pickle._Unpickler):  # the Python implementation, whose opcodes can be replaced
+class Unpickler(pickle._Unpickler):  # the Python implementation, whose opcodes can be replaced
     read: Callable[[int], bytes]
     append: Callable[[Any], None]
     stack: list[Any]
@@ -169,7 +169,7 @@ def load_arrays(stream: IO[bytes], scratch: Path) -> dict[str, np.ndarray | None
     """The items of a pickled dict, or a lone array as "array". Lists of labels count as arrays; all else
     comes as None."""
     try:
-        value = _Unpickler(stream, scratch).load()
+        value = Unpickler(stream, scratch).load()
         items = value if isinstance(value, dict) else {"array": value}
         return {
             _text(key): _as_array(_text(key), item)
