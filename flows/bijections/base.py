@@ -92,6 +92,7 @@ class Chain(_Composite):
         logdets = []
         for part in reversed(self.parts):
             y, logdet = part.inverse(y, context)
+            scope.observe(part, (y, logdet))
             logdets.append(logdet)
         return y, _sum(y, logdets)
 

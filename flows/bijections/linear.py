@@ -61,7 +61,8 @@ class _ChannelMixing(Bijection):
 
     def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
         matrix, logdet = self.matrix()
-        return self._multiply(y, _inverse(matrix), -logdet)
+        inverse = tf.where(_is_singular(matrix), tf.constant(np.nan, y.dtype), _inverse(matrix))
+        return self._multiply(y, inverse, -logdet)
 
     @staticmethod
     def _multiply(x: tf.Tensor, matrix: tf.Tensor, logdet: tf.Tensor) -> Result:
@@ -69,23 +70,21 @@ class _ChannelMixing(Bijection):
         return y, per_image(x, math.prod(x.shape[1:-1]) * logdet)
 
 
-def _qr(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """A pivot that is only a rounding error becomes 0, so that a singular matrix never passes for sound."""
-    q, r = tf.linalg.qr(matrix)
-    pivots = tf.linalg.diag_part(r)
-    rounding = 4 * np.finfo(np.float32).eps * tf.reduce_max(tf.abs(pivots))
-    return q, tf.linalg.set_diag(r, tf.where(tf.abs(pivots) > rounding, pivots, tf.zeros_like(pivots)))
+def _is_singular(matrix: tf.Tensor) -> tf.Tensor:
+    """Whether a pivot is only a rounding error, which would give an inverse that is finite and false."""
+    pivots = tf.abs(tf.linalg.diag_part(tf.linalg.qr(matrix).r))
+    return tf.reduce_min(pivots) <= 4 * np.finfo(np.float32).eps * tf.reduce_max(pivots)
 
 
 def _inverse(matrix: tf.Tensor) -> tf.Tensor:
     """By QR, which gives non-finite values for a singular matrix where `tf.linalg.inv` would raise."""
-    q, r = _qr(matrix)
+    q, r = tf.linalg.qr(matrix)
     return tf.linalg.triangular_solve(r, tf.transpose(q), lower=False)
 
 
 @tf.custom_gradient
 def _log_abs_det(matrix: tf.Tensor) -> tuple[tf.Tensor, object]:
-    diagonal = tf.linalg.diag_part(_qr(matrix)[1])
+    diagonal = tf.linalg.diag_part(tf.linalg.qr(matrix).r)
     return tf.reduce_sum(tf.math.log(tf.abs(diagonal))), lambda up: up * tf.transpose(_inverse(matrix))
 
 

@@ -1,5 +1,7 @@
 """Finding where a model goes non-finite, by replaying a batch without compilation."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,16 +23,13 @@ def first_non_finite(
     positions: Any,
 ) -> str | None:
     """The first layer whose output is not finite; failing that, the last parameter whose gradient is not."""
-    paths = {member: path for path, member in model.parts.walk()}
-    found: list[str] = []
-
-    def observer(module: Any, output: Any) -> None:
-        if not all(np.isfinite(tensor).all() for tensor in tf.nest.flatten(output)):
-            found.append(paths.get(module, type(module).__name__))
-
     for image, label, position in zip(levels, labels, positions, strict=True):
         keys, noise = training_noise(model.noise_shapes, seed, step, [position])
-        with tf.GradientTape() as tape, scope.using(observer=observer, dropout_keys=tf.constant(keys)):
+        with (
+            tf.GradientTape() as tape,
+            _watching(model) as found,
+            scope.using(dropout_keys=tf.constant(keys)),
+        ):
             tape.watch(weights)
             forward = model.forward(weights, image[None], noise, label[None])
         if found:
@@ -43,3 +42,28 @@ def first_non_finite(
             if not np.isfinite(values).all():
                 return f"the gradient of {path}"
     return None
+
+
+def why_not_finite(model: ModelGraphs, weights: tf.Tensor) -> str:
+    """The likely cause of a result that is not finite, and a way out."""
+    for path, values in model.layout.unpack(weights.numpy()).items():
+        if not np.isfinite(values).all():
+            return f"{path} holds NaN or infinity; use a checkpoint from before the run diverged"
+    with _watching(model) as found:
+        model.generate(weights, tf.zeros([1, model.latent_size]))
+    if found:
+        return f"{found[0]} is singular or overflows even for a latent of zeros; use an earlier checkpoint"
+    return "the flow overflows; try a lower --temperature or --guidance, or an earlier checkpoint"
+
+
+@contextlib.contextmanager
+def _watching(model: ModelGraphs) -> Iterator[list[str]]:
+    """The paths of the layers whose outputs are not finite, in the order in which the block meets them."""
+    paths, found = {member: path for path, member in model.parts.walk()}, list[str]()
+
+    def observer(module: Any, output: Any) -> None:
+        if not all(np.isfinite(tensor).all() for tensor in tf.nest.flatten(output)):
+            found.append(paths.get(module, type(module).__name__))
+
+    with scope.using(observer=observer):
+        yield found

@@ -20,7 +20,7 @@ from flows.models import sums
 from flows.models.batching import Graph, fitting, map_rows
 from flows.models.bound import Terms, build_forward, check_noise, dequant_context, draw_noise
 from flows.models.code import Code, Named
-from flows.models.debugging import first_non_finite
+from flows.models.debugging import first_non_finite, why_not_finite
 from flows.models.graphs import NO_LABEL, ModelGraphs
 from flows.models.lifts import UniformLift
 from flows.models.spec import ModelSpec
@@ -382,9 +382,4 @@ class Model(ModelGraphs):
 
     def why_not_finite(self) -> str:
         """The likely cause of a result that is not finite."""
-        for path, values in self.layout.unpack(self.weights.numpy()).items():
-            if not np.isfinite(values).all():
-                return f"{path} holds NaN or infinity; use a checkpoint from before the run diverged"
-        if layer := self.first_non_finite(np.full((1, *self.shape), self.levels // 2), 0, 0, [0]):
-            return f"the model fails at {layer} even on a grey image; use an earlier checkpoint"
-        return "the flow overflows; try a lower --temperature or --guidance, or an earlier checkpoint"
+        return why_not_finite(self, self.weights)
