@@ -6,7 +6,8 @@ HOROVOD_TESTS := tests/distributed tests/nn tests/bijections tests/models tests/
 FLOOR_TESTS := tests/test_*.py tests/data tests/ingest tests/reports tests/distributed/test_group.py \
 	tests/training/test_settings.py
 
-.PHONY: install demo test test-horovod test-faults test-slurm test-floors lint bench bench-families
+.PHONY: install demo test test-horovod test-sequences test-faults test-slurm test-floors lint
+.PHONY: bench bench-families bench-against
 
 install: .venv/.installed
 
@@ -24,6 +25,10 @@ test: install
 test-horovod:
 	scripts/horovod-env.sh
 	.venv-horovod/bin/python -m pytest -q -n 2 --dist loadfile $(HOROVOD_TESTS)
+
+# The property test of sequences of commands, at length.
+test-sequences: install
+	FLOWS_SEQUENCES=100 $(BIN)/python -m pytest -q -n 2 tests/test_sequences.py
 
 # The faults table of docs/clusters.md on every engine.
 test-faults: install
@@ -57,3 +62,7 @@ bench: install
 
 bench-families: install
 	$(BIN)/python -m benchmarks.families $(if $(DATA),--data '$(DATA)')
+
+# REV is the commit to compare with.
+bench-against: install
+	$(BIN)/python -m benchmarks.against '$(REV)' $(if $(DATA),--data '$(DATA)')
