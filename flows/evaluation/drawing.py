@@ -105,8 +105,9 @@ class Drawing:
             return None
         # Drawing again also catches what no digest of the code can, such as another library's arithmetic.
         rows = np.unique(rows[np.linspace(0, len(rows) - 1, REPEATED_DRAWS).astype(int)])
-        nats = np.array([self._scorer.terms(rows, range(1)).log_weight[:, 0], first["log_sum"][rows]])
-        now, before = in_bits(nats, model.dims)
+        levels, labels = self._scorer.inputs(rows)
+        again = model.draw_terms(levels, rows, range(1), self._scorer.seed, labels).log_weight[:, 0]
+        now, before = in_bits(again, model.dims), in_bits(first["log_sum"][rows], model.dims)
         if not np.allclose(now, before, rtol=1e-6, atol=REPEATABLE, equal_nan=True):
             return "the model no longer gives the numbers"
         if progress.code != self._code and (progress.code or model.checked is not None):

@@ -86,9 +86,9 @@ def detect(
     arrays: ArrayOptions | None = None,
 ) -> Detection:
     """How well each score tells the foreign images `other` from `data`. The flags of `flows ood`."""
-    files: Any = (json, per_image)
+    given: dict[str, Any] = locals() | {"arrays": arrays or ArrayOptions()}
     options = ScoringOptions(
-        iw_samples, limit, seed, precision, *files, overwrite, split, arrays or ArrayOptions()
+        **{field.name: given[field.name] for field in dataclasses.fields(ScoringOptions)}
     )
     with job() as group:
         loaded = [load_shared(group, checkpoint, weights, flow_constructor, precision)]

@@ -1,7 +1,5 @@
 """The settings of an evaluation. The commands read them without loading TensorFlow."""
 
-import math
-import numbers
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,25 +7,10 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 
 from flows.data.options import ArrayOptions, Split
-from flows.errors import FlowsError
 from flows.settings import Amount, Checked, Positive, Seed
 
 MAX_IW_SAMPLES = 2**24
-MAX_SEED = 2**63 - 1
 Draws = Annotated[int, Interval(ge=1, le=MAX_IW_SAMPLES)]
-
-
-def whole_number(flag: str, value: object, low: int, high: int | None = None) -> int:
-    """`value` as a plain int, if it is a whole number from `low` to `high`."""
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= (high or math.inf):
-        allowed = f"from {low} to {high:,}" if high else f"of at least {low}"
-        raise FlowsError(f"{flag} must be a whole number {allowed}, not {value!r}")
-    return int(value)
-
-
-def require_not_negative(flag: str, value: float) -> None:
-    if not 0 <= value < math.inf:
-        raise FlowsError(f"{flag} must be a finite number of at least 0, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -65,9 +48,6 @@ class EvaluationOptions(ScoringOptions):
     """Seconds between saves of the progress, which lies beside the result."""
     micro_batch: Annotated[int, Interval(ge=1, le=1024)] | None = None
     """Draws per pass through the model; lower it if memory runs out. Default: chosen by model size."""
-
-    def checked(self) -> "EvaluationOptions":
-        return self
 
 
 @dataclass(frozen=True)

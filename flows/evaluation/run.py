@@ -68,7 +68,7 @@ def evaluate(
     Under `mpiexec` all ranks call this, and all get the result. After SIGTERM, SIGUSR1 or SIGINT all raise
     `Stopped`.
     """
-    given = locals() | {"arrays": arrays or ArrayOptions(), "labels": labels is not False}
+    given: dict[str, Any] = locals() | {"arrays": arrays or ArrayOptions(), "labels": labels is not False}
     options = EvaluationOptions(
         **{field.name: given[field.name] for field in dataclasses.fields(EvaluationOptions)}
     )
@@ -98,12 +98,6 @@ def evaluate_run(
         return work.run(stop, keep_draws=False).require_finite()
     except Stopped:
         return None
-
-
-class Evaluator:
-    def __init__(self, group: Group, model: Model, stored: Checkpoint, *rest: Any) -> None:
-        options = dataclasses.replace(rest[4], arrays=rest[3])
-        self.run = lambda stop: evaluate_run(group, stop, model, stored, rest[1], options)
 
 
 class EvaluationJob:

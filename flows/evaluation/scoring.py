@@ -13,7 +13,6 @@ from flows.data.store import ImageSet
 from flows.distributed import Group
 from flows.evaluation.records import add_draws, no_draws
 from flows.meter import Meter
-from flows.models.bound import Terms
 from flows.models.model import Model
 from flows.models.sums import bound, milestones
 
@@ -39,9 +38,10 @@ class Scorer:
     labels: np.ndarray | None
     seed: int
 
-    def terms(self, rows: np.ndarray, draws: range) -> Terms:
-        levels, labels = self._inputs(rows)
-        return self.model.draw_terms(levels, rows, draws, self.seed, labels)
+    def inputs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Their levels and labels."""
+        levels = self.model.to_levels(self.images.read(rows))
+        return levels, None if self.labels is None else self.labels[rows]
 
     def score(
         self,
@@ -68,7 +68,9 @@ class Scorer:
                 for places, draws in itertools.islice(calls, quota):
                     if should_stop():
                         break
-                    running = add_draws(records[places], self.terms(rows[places], draws))
+                    levels, labels = self.inputs(rows[places])
+                    terms = self.model.draw_terms(levels, rows[places], draws, self.seed, labels)
+                    running = add_draws(records[places], terms)
                     records[places] = running[:, -1]
                     kept = running[:, np.isin(running["draws"][0], [*wanted, draws.stop])]
                     news.append(News(running.size, np.repeat(rows[places], kept.shape[1]), kept.ravel()))
@@ -85,7 +87,7 @@ class Scorer:
 
     def why_not_finite(self, row: int) -> str:
         """The likely cause of a non-finite weight for this image."""
-        model, (levels, labels) = self.model, self._inputs(np.array([row]))
+        model, (levels, labels) = self.model, self.inputs(np.array([row]))
         if not np.isfinite(model.weights).all():
             return model.why_not_finite()
         layer = model.first_non_finite(levels, self.seed, 0, [0], labels)
@@ -93,11 +95,6 @@ class Scorer:
         return (
             f"{cause}; try {'--precision float64, or ' * (model.precision != 'float64')}an earlier checkpoint"
         )
-
-    def _inputs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        return self.model.to_levels(self.images.read(rows)), None if self.labels is None else self.labels[
-            rows
-        ]
 
 
 def bits_per_dim(

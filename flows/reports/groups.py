@@ -95,7 +95,7 @@ def group_entries(results: Sequence[SavedEvaluation]) -> tuple[list[list[Entry]]
 
 
 def summarise(groups: list[list[Entry]]) -> list[Group]:
-    rows, settings = [], [members[0].settings for members in groups]
+    rows, settings = list[Group](), [members[0].settings for members in groups]
     for members, own in zip(groups, settings, strict=True):
         figures, base = _figures(members), _figures(groups[0])
         difference = by_seed = by_image = None

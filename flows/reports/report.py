@@ -56,7 +56,11 @@ def write_report(run: Path, options: ReportOptions, code: Code) -> Path:
     if saved and not {"curve", "weights_hash", "data"} <= saved.fields.keys():
         raise FlowsError(f"--evaluation {saved.path} lacks what a report shows: give the --json file")
     stored = read_checkpoint(_checkpoint_for(run, saved), groups=())
-    guard([Output("--out", out, _is_report)], [stored.path, saved and saved.path, data], options.overwrite)
+    guard(
+        [Output("--out", out, _is_report)],
+        [stored.path, saved.path if saved else None, data],
+        options.overwrite,
+    )
     gaps: list[str] = []
     model, samples, weights = None, [], "raw" if saved and saved.fields["weights"] == "raw" else "ema"
     if code.names() or is_builtin(stored.spec):

@@ -14,7 +14,7 @@ from tests.evaluation.toys import BELL, ROOT, flows, noise_images, read_json
 from tests.ingest.builders import pngs, write_tar
 
 SMALL = {
-    "vflow-imagenet32": f"{BELL} --no-check --steps 2 --total-bs 4 --init-bs 4 --iw-samples 0 --sample-count 0",
+    "vflow-imagenet32": f"{BELL} --no-check --steps 2 --total-bs 4 --iw-samples 0 --sample-count 0",
     "--holdout 1000": "--holdout 4",
     "--tolerance 0.001": f"--tolerance 0.1 --iw-samples 8 --model {BELL} --no-check",
     "--count 64": f"--count 4 --model {BELL}",
