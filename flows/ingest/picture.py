@@ -51,7 +51,7 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise FlowsError(f"reading {needed_for} needs: pip install 'flowbits[{extra}]'") from error
+        raise FlowsError(f"reading {needed_for} needs the extra {extra}: pip install '.[{extra}]'") from error
 
 
 class Ranges(dict[int, tuple[float, str]]):
