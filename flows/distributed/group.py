@@ -93,6 +93,17 @@ class Group:
             raise FlowsError(message)
         return result
 
+    def on_all(self, function: Callable[[], T]) -> T:
+        """Call `function` on every rank. If it raises a FlowsError on any, all raise that of the first."""
+        result: Any = None
+        try:
+            result, error = function(), None
+        except FlowsError as mine:
+            error = mine
+        for raised in filter(None, self.allgather(error)):
+            raise raised
+        return result
+
     def require_same(self, what: str, value: Any) -> None:
         """Raise a FlowsError on every rank, naming the difference, unless all pass the same JSON `value`."""
         first, *others = self.allgather(_leaves(value))

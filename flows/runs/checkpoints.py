@@ -5,12 +5,13 @@ path is the parameter's name. Everything else is one JSON text in the file's met
 group carry a CRC-32, so damage is found when reading, not by a wrong result.
 """
 
+import hashlib
 import json
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -23,6 +24,7 @@ from flows.runs.layout import Run, steps_in
 from flows.version import __version__
 
 FORMAT_VERSION = 1
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 Tensors = dict[str, dict[str, np.ndarray]]
 
@@ -58,6 +60,41 @@ class Checkpoint:
     """The groups in that file, whether or not they were read."""
     parameters: int = 0
     """The number of values in each of them."""
+    data_sets: list[Any] = field(default_factory=list)
+    """The training images themselves, where they are at hand. They are not stored."""
+
+    @property
+    def run_id(self) -> str | None:
+        return run_id_of(self.config)
+
+    @property
+    def trained_on(self) -> list[Any]:
+        """Its training data, then that of the models that it began from. None stands for unknown images."""
+        began_elsewhere = any((self.config or {}).get(name) for name in ("init_from", "restore_checkpoint"))
+        return [*(self.data_sets or [self.data]), *self.state.get("trained_before", [None] * began_elsewhere)]
+
+    @property
+    def data_places(self) -> list[str]:
+        """The files or folders in which those images were."""
+        return [
+            place for place in [(self.config or {}).get("data"), *self.state.get("data_places", [])] if place
+        ]
+
+
+def run_id_of(config: dict[str, Any] | None) -> str | None:
+    """What tells the run of this config from all others. One that was given no id is known by its folder."""
+    if not config or "logdir" not in config:
+        return None
+    return config.get("run_id") or hashlib.sha256(ascii(config["logdir"]).encode()).hexdigest()[:32]
+
+
+def config_in(file: IO[bytes]) -> dict[str, Any] | None:
+    """The config in the header of an open checkpoint, unverified. Empty if it has none, None if damaged."""
+    try:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
+        return dict(json.loads(header["__metadata__"]["flowbits"])["config"] or {})
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 def save_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> Path:

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from flows.errors import FlowsError
+from flows.errors import FlowsError, file_errors
 from flows.files import PathLike, read_json, write_json, write_text
-from flows.runs.checkpoints import Checkpoint, DamagedCheckpoint, read_checkpoint, save_checkpoint
-from flows.runs.layout import Record, Run, step_of
+from flows.runs.checkpoints import Checkpoint, DamagedCheckpoint, config_in, read_checkpoint, save_checkpoint
+from flows.runs.layout import Record, Run, step_of, steps_in
 from flows.runs.lock import FolderLock
 from flows.runs.mirror import Mirror
 from flows.runs.transcript import Transcript
@@ -29,20 +29,22 @@ _PACKAGES = ("flowbits", "tensorflow", "tensorflow-cpu", "numpy", "mpi4py", "hor
 
 
 class RunFolder(Run):
-    def __init__(self, path: PathLike, mirror: str | None = None) -> None:
+    def __init__(self, path: PathLike, mirror: str | None = None, stages: int = 0) -> None:
+        """With `stages`, it is the folder that holds that many runs."""
         super().__init__(path)
+        self._staged = {"stages": stages} if stages else {}
         self.mirror = Mirror(mirror) if mirror else None
         self._warned: set[Path] = set()
 
     @contextlib.contextmanager
-    def claimed(self, staged: bool = False) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
         """Hold the folder against other jobs. If nothing is written meanwhile, a new one is removed again."""
         is_new = not self.path.exists()
         try:
             with FolderLock(self.path), self.mirror or contextlib.nullcontext():
-                if staged and (self.config.exists() or self.checkpoint_folder.exists()):
+                if self._staged and (self.config.exists() or self.checkpoint_folder.exists()):
                     raise FlowsError(f"{self.path} holds a run without stages: choose another --logdir")
-                if not staged and self.stages():
+                if not self._staged and self.stages():
                     raise FlowsError(
                         f"{self.path} holds a run in stages: give its stages, or choose another --logdir"
                     )
@@ -53,24 +55,23 @@ class RunFolder(Run):
                     self.path.rmdir()
 
     @contextlib.contextmanager
-    def running(self, transcript: Transcript, staged: bool = False) -> Iterator[None]:
+    def running(self, transcript: Transcript) -> Iterator[None]:
         """Say in status.json that the run is alive, and why if it fails. `finish` says how it ended."""
-        earlier = {"seconds": self.read_status().get("seconds", 0.0)}
-        write_json(self.status, {"state": "running", "reason": None} | earlier)
-        transcript.attach(self.console if not staged else None)
+        self.finish({"state": "running", "reason": None})
+        transcript.attach(None if self._staged else self.console)
         try:
             yield
         except BaseException as error:
             reason = str(error) if isinstance(error, FlowsError) else repr(error)
             transcript.note(reason, logging.ERROR)
             with contextlib.suppress(FlowsError):  # the disk may be full
-                write_json(self.status, {"state": "failed", "reason": reason} | earlier)
+                self.finish({"state": "failed", "reason": reason})
             raise
         finally:
             transcript.attach(None)
 
     def finish(self, status: Record) -> None:
-        write_json(self.status, status)
+        write_json(self.status, status | self._staged)
 
     def stored_record(self) -> Record | None:
         """The config of the run that is here; None if there is none, or it left nothing worth keeping."""
@@ -81,12 +82,29 @@ class RunFolder(Run):
         has_results = checkpoints or (self.metrics.is_file() and self.metrics.stat().st_size)
         if record and {"spec", "images"} <= record.keys():
             return record if has_results else None
-        if has_results or self.config.exists():
+        if (
+            has_results
+            or self.config.exists()
+            or (self.status.exists() and "state" not in self.read_status())
+        ):
             raise FlowsError(
                 f"{self.path} holds files that are not from `flows train`: choose another --logdir "
                 "(to go on from an imported checkpoint, name it with --restore-checkpoint)"
             )
         return None
+
+    def require_own(self, run_id: str) -> None:
+        """Refuse checkpoints of another run, here or in the mirror, lest they be continued or lost."""
+        for path in self.checkpoints():
+            with file_errors("read", path), open(path, "rb") as file:
+                config = config_in(file)
+            if config is not None and (not config or config.get("run_id", run_id) != run_id):
+                raise FlowsError(f"{path} is not from the run of {self.config}: move one of the two away")
+        if self.mirror:
+            written = [*self.checkpoints(), *steps_in(self.checkpoint_folder, "damaged")]
+            self.mirror.require_own(
+                run_id, self.checkpoint(max(map(step_of, written))).name if written else None
+            )
 
     def begin(self, record: Record, ranks: int) -> None:
         """Store the config, and add this launch's command and versions to launches.jsonl."""
@@ -109,10 +127,6 @@ class RunFolder(Run):
 
     def log_metrics(self, line: Record) -> None:
         self._append(self.metrics, line)
-
-    def seconds_spent(self) -> float:
-        """The latest time on record, which after a kill is later than the newest checkpoint's."""
-        return max(line.get("seconds") or 0.0 for line in [self.read_status(), *self.read_metrics()])
 
     def load_newest(self, paths: list[Path], load: Callable[[Path], T]) -> T:
         """`load` the last of `paths` that is sound, and set the damaged ones after it aside."""

@@ -41,8 +41,10 @@ class Run:
         return Run(self.path / f"stage-{number}")
 
     def stages(self) -> list["Run"]:
-        """In order; none for a plain run."""
-        return [Run(path) for path in _numbered(self.path, r"stage-(\d+)")]
+        """In order, less any that were dropped from its plan; none for a plain run."""
+        found = [Run(path) for path in _numbered(self.path, r"stage-(\d+)")]
+        planned = self.read_status().get("stages") if found else None
+        return found[:planned] if isinstance(planned, int) else found
 
     def checkpoints(self) -> list[Path]:
         """Oldest first, and stage by stage."""

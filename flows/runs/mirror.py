@@ -1,12 +1,15 @@
 """A second copy of a run's checkpoints, made in the background. Its failures only warn."""
 
+import contextlib
 import logging
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from flows.backend import tf
 from flows.errors import FlowsError
+from flows.runs.checkpoints import config_in, run_id_of
 
 log = logging.getLogger("flows")
 
@@ -19,17 +22,36 @@ class Mirror:
         self._folder = f"{place.rstrip('/')}/checkpoints"
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="flows-mirror")
 
-    def require_empty(self) -> None:
-        """A new run must not overwrite what may be the only copy of an older one."""
-        try:
-            names = tf.io.gfile.listdir(self._folder)
-        except (tf.errors.OpError, OSError):
-            return
-        if any(name.endswith(".safetensors") for name in names):
-            raise FlowsError(
-                f"--mirror {self._place} holds checkpoints of an earlier run: to continue it, copy "
-                f"{self._folder} into --logdir; otherwise choose another --mirror"
+    def require_own(self, run_id: str, newest: str | None) -> None:
+        """Refuse a place that holds what this run did not put there. `newest` names its last checkpoint.
+
+        It may be the only copy of something. A place that cannot be read is left to `copy` to warn of.
+        """
+        with contextlib.suppress(tf.errors.OpError, OSError):
+            if tf.io.gfile.exists(f"{self._place}/config.json"):
+                raise FlowsError(f"--mirror {self._place} is a run folder itself: choose another --mirror")
+            names = sorted(
+                n for n in tf.io.gfile.listdir(self._folder) if re.fullmatch(r"step-\d+\.safetensors", n)
             )
+            take_over = (
+                f"to continue it, copy {self._folder} into --logdir; otherwise choose another --mirror"
+            )
+            if names and newest is None:
+                raise FlowsError(f"--mirror {self._place} holds checkpoints of an earlier run: {take_over}")
+            for name in reversed(names):
+                with tf.io.gfile.GFile(f"{self._folder}/{name}", "rb") as file:
+                    config = config_in(file)
+                if config is None:
+                    continue
+                if run_id_of(config) != run_id:
+                    raise FlowsError(
+                        f"--mirror {self._place} holds checkpoints of another run: choose another --mirror"
+                    )
+                if name > str(newest):
+                    raise FlowsError(
+                        f"--mirror {self._place} holds {name}, a later state of this run: {take_over}"
+                    )
+                return
 
     def copy(self, path: Path) -> None:
         def copy() -> None:

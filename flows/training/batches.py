@@ -1,67 +1,30 @@
 """Which images a run reads, and in what order."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from flows.data.store import ImageSet, has_split, open_images
-from flows.errors import FlowsError
-from flows.models.registry import presets
-from flows.training.config import TrainConfig
+from flows.data.store import ImageSet
 
 _ORDER, _INIT = range(2)  # keys that keep the random streams apart
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES, _BLOCK_BATCHES = 1 << 20, 16
+_DROPPED_LABELS = 0.1  # so that the model also learns p(x), which guidance needs
 
 
-@dataclass(frozen=True)
-class Datasets:
-    whole: ImageSet
-    """The training file."""
-    train: ImageSet
-    """The same, less any images held out."""
-    valid: ImageSet | None
-    """The images that choose the best checkpoint."""
-    test: ImageSet | None
-    """The images of the closing evaluation."""
+class Batch(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+    """int32; -1 for none."""
 
 
-def open_datasets(config: TrainConfig, shape: tuple[int, int, int] | None) -> Datasets:
-    """`shape` is the model's, if it has one already."""
-    inputs, options = config.inputs, config.arrays
-    assert inputs.data is not None
-    preset = presets().get(config.model or "")
-    if preset and preset.shape and not (shape or options.wanted_size) and inputs.data.is_dir():
-        own_size = dataclasses.replace(options, size="x".join(map(str, preset.shape[:2])))
-        if any(inputs.data.glob(f"train_{own_size.size}.np[yz]")):  # settles a folder of several sizes
-            options = own_size
-    whole = train = open_images(inputs.data, "train", options, shape)
-    valid = None
-    if inputs.valid_data or has_split(inputs.data, "valid", options):
-        valid = open_images(inputs.valid_data or inputs.data, "valid", options, whole.shape)
-    test = open_images(inputs.test_data, "valid", options, whole.shape) if inputs.test_data else valid
-    if inputs.holdout:
-        kept = len(whole) - inputs.holdout
-        if kept < 1:
-            raise FlowsError(
-                f"--holdout {inputs.holdout} leaves none of the {len(whole)} images: hold out fewer"
-            )
-        train, valid = whole.subset(0, kept), whole.subset(kept, len(whole))
-    if valid is None and config.monitoring.valid_limit != 0:
-        height, width, _ = whole.shape
-        raise FlowsError(
-            f"{inputs.data} has no validation images (valid_{height}x{width}.npy): give --valid-data FILE, "
-            "take some from the training images with --holdout N, or do without with --valid-limit 0"
-        )
-    return Datasets(whole, train, valid, valid if test is None else test)
-
-
-def init_batch(images: ImageSet, count: int, seed: int) -> np.ndarray:
+def init_batch(images: ImageSet, count: int, seed: int, labels: np.ndarray | None = None) -> Batch:
     """`count` different images, or all of a smaller set."""
-    rows = np.random.default_rng([seed, _INIT]).choice(len(images), min(count, len(images)), replace=False)
-    return images.read(np.sort(rows))
+    rng = np.random.default_rng([seed, _INIT])
+    rows = np.sort(rng.choice(len(images), min(count, len(images)), replace=False))
+    return Batch(images.read(rows), np.full(len(rows), -1) if labels is None else labels[rows])
 
 
 class Batches:
@@ -69,19 +32,29 @@ class Batches:
 
     The run reads one endless sequence: a fresh permutation of the images per epoch. Batch i is its
     entries i * total_bs onwards, of which this rank takes those at `positions`. A thread reads ahead,
-    in blocks of several batches when they are small.
+    in blocks of several batches when they are small, and passes the images through `convert`.
     """
 
-    def __init__(self, images: ImageSet, total_bs: int, positions: range, seed: int, flip: bool) -> None:
+    def __init__(
+        self,
+        images: ImageSet,
+        total_bs: int,
+        positions: range,
+        seed: int,
+        flip: bool,
+        labels: np.ndarray | None = None,
+        convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    ) -> None:
         self._images, self._total_bs, self._seed, self._flip = images, total_bs, seed, flip
+        self._labels, self._convert = labels, convert
         self.positions = np.array(positions, np.int64)
-        self._per_block = max(1, _BLOCK_BYTES // (total_bs * int(np.prod(images.shape))))
+        self._per_block = int(np.clip(_BLOCK_BYTES // (total_bs * np.prod(images.shape)), 1, _BLOCK_BATCHES))
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="flows-data")
-        self._blocks: dict[int, Future[np.ndarray]] = {}
+        self._blocks: dict[int, Future[list[Batch]]] = {}
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        """Batch `index`, from 0: uint8 [len(positions), H, W, C]."""
+    def __getitem__(self, index: int) -> Batch:
+        """Batch `index`, from 0."""
         block, offset = divmod(index, self._per_block)
         if block not in self._blocks or block + 1 not in self._blocks:
             self._blocks = {
@@ -92,21 +65,25 @@ class Batches:
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
-    def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of an epoch in order, and which of them are flipped."""
+    def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows of an epoch in order, which of them are flipped, and their labels."""
         rng, count = np.random.default_rng([self._seed, _ORDER, epoch]), len(self._images)
-        return rng.permutation(count), rng.integers(2, size=count, dtype=bool) & self._flip
+        rows, flipped = rng.permutation(count), rng.integers(2, size=count, dtype=bool) & self._flip
+        if self._labels is None:
+            return rows, flipped, np.broadcast_to(-1, count)
+        return rows, flipped, np.where(rng.random(count) < _DROPPED_LABELS, -1, self._labels[rows])
 
-    def _read(self, block: int) -> np.ndarray:
+    def _read(self, block: int) -> list[Batch]:
         batches = block * self._per_block + np.arange(self._per_block)
         epochs, places = np.divmod(
             (batches[:, None] * self._total_bs + self.positions).ravel(), len(self._images)
         )
-        rows, flipped = np.empty(len(places), np.int64), np.empty(len(places), bool)
+        rows, flipped, labels = (np.empty(len(places), kind) for kind in (np.int64, bool, np.int32))
         for epoch in np.unique(epochs):
-            order, flips = self._epoch(int(epoch))
             inside = epochs == epoch
-            rows[inside], flipped[inside] = order[places[inside]], flips[places[inside]]
+            rows[inside], flipped[inside], labels[inside] = (
+                a[places[inside]] for a in self._epoch(int(epoch))
+            )
         images = self._images.read(rows)
         images[flipped] = images[flipped, :, ::-1]
-        return images.reshape(self._per_block, len(self.positions), *self._images.shape)
+        return list(map(Batch, np.split(self._convert(images), len(batches)), np.split(labels, len(batches))))

@@ -8,9 +8,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import tyro
 from annotated_types import Interval
 
 from flows.data.options import ArrayOptions
@@ -30,11 +29,13 @@ class Policy(enum.Enum):
     PER_RANK = "hosts may differ in it"
 
 
+BY_PRESET = "a mark for a setting whose default the default preset replaces, so that --help does not show it"
+
 Batch = Annotated[int, Interval(ge=1, le=1 << 20)]
 AboveZero = Annotated[float, Interval(gt=0)]
 Decay = Annotated[float, Interval(ge=0, lt=1)]
 Fraction = Annotated[float, Interval(gt=0, le=1)]
-Images = Annotated[Path | None, Policy.REOPENS, Policy.PER_RANK]  # a resume compares their content instead
+Images = Annotated[Path | None, Policy.FREE, Policy.PER_RANK]  # a resume compares their content instead
 
 
 @dataclass(frozen=True)
@@ -51,26 +52,21 @@ class Inputs(Checked):
     """Validate on this many images from the end of the training file, and do not train on them."""
     flip: bool = False
     """Mirror half of the training images left to right."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.holdout and self.valid_data:
-            raise FlowsError(
-                "--holdout and --valid-data both name the validation images: drop one (see also --test-data)"
-            )
+    labels: bool = False
+    """Condition the flow on the class labels that lie beside the images, as NAME.labels.npy."""
 
 
 @dataclass(frozen=True)
 class Limits(Checked):
     """When to stop: at the first limit reached. Steps and minutes are totals over all restarts."""
 
-    steps: Count | None = None
-    """Last step. Without this, --n-epochs or --minutes, the preset's length applies."""
+    steps: Annotated[Count | None, BY_PRESET] = None
+    """The last step, counted over all restarts."""
     n_epochs: AboveZero | None = None
     """Passes over the training images by all ranks together, instead of --steps."""
     minutes: AboveZero | None = None
     """Wall-clock time, start-up included."""
-    closing_seconds: Amount = 0.0
+    closing_seconds: Annotated[Amount, BY_PRESET] = 0.0
     """Time within --minutes, at most a tenth of it, left for the closing validation, grid and evaluation."""
     patience: Positive | None = None
     """Stop after this many validations in a row without a new best."""
@@ -91,13 +87,11 @@ class Limits(Checked):
 class ScheduleOptions(Checked):
     """The learning rate."""
 
-    lr: Amount = 1e-3
+    lr: Annotated[Amount, BY_PRESET] = 1e-3
     """The rate at the end of the warm-up."""
-    warmup_steps: Count = 100
+    warmup_steps: Annotated[Count, BY_PRESET] = 100
     """Steps over which the rate rises linearly from 0."""
-    lr_schedule: Annotated[str | Callable[[int], float], tyro.conf.arg(constructor=str, metavar="NAME")] = (
-        "constant"
-    )
+    lr_schedule: Annotated[str | Callable[[int], float], BY_PRESET] = "constant"
     """After the warm-up: constant, linear, cosine, exponential, piecewise, or module:function of the step."""
     lr_floor: Amount = 0.0
     """Where linear, cosine and exponential end."""
@@ -121,7 +115,7 @@ class OptimizerOptions(Checked):
     """The update rule."""
     beta1: Decay = 0.9
     """Decay of the gradient's running mean."""
-    beta2: Decay = 0.999
+    beta2: Annotated[Decay, BY_PRESET] = 0.999
     """Decay of its running square."""
     epsilon: AboveZero = 1e-8
     """Added to the update's denominator."""
@@ -129,7 +123,7 @@ class OptimizerOptions(Checked):
     """Decoupled decay per unit of learning rate, for adamw and adamp."""
     max_grad_norm: Amount = 1.0
     """Clip the gradient, in nats per image, to this global norm; 0 turns clipping off."""
-    ema_decay: Decay = 0.999
+    ema_decay: Annotated[Decay, BY_PRESET] = 0.999
     """Decay of the moving average of the weights."""
     ema_ramp: bool = True
     """Hold that decay under (1 + t) / (10 + t), so that short runs forget their initial weights."""
@@ -165,7 +159,7 @@ class Saving(Checked):
     steps_per_dump: Count = 5000
     """Steps between checkpoints; 0 for none."""
     minutes_per_dump: Amount = 30.0
-    """Longest time between checkpoints; 0 for no limit."""
+    """Longest time between checkpoints, or a fifth of --minutes if that is less; 0 for no limit."""
     keep_last: Count = 3
     """Keep this many of the newest, and the best; 0 keeps all."""
     mirror: Annotated[str | None, Policy.PER_RANK] = None
@@ -176,13 +170,13 @@ class Saving(Checked):
 class Monitoring(Checked):
     """Logs, validation and samples. Each also happens at the end; an interval of 0 means only then."""
 
-    steps_per_log: Count = 100
+    steps_per_log: Annotated[Count, BY_PRESET] = 100
     """Steps between lines of metrics.jsonl."""
-    steps_per_val: Count = 1000
+    steps_per_val: Annotated[Count, BY_PRESET] = 1000
     """Steps between validations."""
     valid_limit: Count | None = None
     """Validate on the first N images, or with 0 not at all. Default: 256, fewer in a very short run."""
-    steps_per_samples: Count = 5000
+    steps_per_samples: Annotated[Count, BY_PRESET] = 5000
     """Steps between sample grids."""
     sample_count: Annotated[int, Interval(ge=0, le=4096)] = 16
     """Images in a grid; 0 for no grids."""
@@ -198,7 +192,7 @@ class Monitoring(Checked):
 
 @dataclass(frozen=True)
 class Execution(Checked):
-    """How a step is computed. These change speed and memory, and results only by rounding."""
+    """How a step is computed and checked. These change results only by rounding."""
 
     micro_batch: Annotated[Batch | None, Policy.PER_RANK] = None
     """Images per forward and backward pass; their gradients are added up. Default: as many as fit."""
@@ -206,6 +200,12 @@ class Execution(Checked):
     """Recompute activations in the backward pass instead of holding them."""
     deterministic: bool = False
     """Use only GPU operations that repeat bit for bit, at some cost in speed."""
+    plain: bool = False
+    """Compute with the textbook formulas in place of their faster forms."""
+    check: bool = True
+    """Check your own layers against their Jacobians and inverses before training."""
+    edited: bool = False
+    """Go on although the code no longer computes what it did when the checkpoint was saved."""
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class TrainConfig:
     """The run folder. Required."""
     model: str | None = None
     """A preset or module:function. Default: the model of the checkpoint to start from, or else swift."""
-    total_bs: Annotated[Batch, tyro.conf.arg(aliases=["--batch-size"])] = 32
+    total_bs: Annotated[Batch, BY_PRESET] = 32
     """Images per step, over all ranks."""
     init_bs: Batch = 64
     """Images for data-dependent initialisation."""
@@ -224,6 +224,8 @@ class TrainConfig:
     """Keys the initial weights, the order of the data and all noise."""
     precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
     """What the networks multiply in. tf32 acts on GPUs only, and float16 brings dynamic loss scaling."""
+    model_args: Annotated[dict[str, Any], Policy.FREE] = field(default_factory=dict)
+    """Keyword arguments of your constructor, coupling or conditioner."""
     inputs: Inputs = field(default_factory=Inputs)
     limits: Annotated[Limits, Policy.REOPENS] = field(default_factory=Limits)
     # A resume compares the model that these give instead.
@@ -236,6 +238,12 @@ class TrainConfig:
     execution: Annotated[Execution, Policy.FREE] = field(default_factory=Execution)
     arrays: Annotated[ArrayOptions, Policy.FREE] = field(default_factory=ArrayOptions)
     cluster: Annotated[ClusterOptions, Policy.FREE] = field(default_factory=ClusterOptions)
+
+    @property
+    def seconds_per_dump(self) -> float:
+        """So that a kill takes only a part of a short run, too."""
+        minutes = self.saving.minutes_per_dump
+        return 60 * min(minutes, (self.limits.minutes or math.inf) / 5) if minutes else math.inf
 
     def last_step(self, images: int) -> int | None:
         """The length of the run on that many training images; None if only time limits it."""

@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Iterator
 
+import numpy as np
 from tqdm import tqdm
 
 from flows.backend import on_gpu, tf
@@ -21,7 +22,6 @@ from flows.runs.transcript import Transcript
 from flows.training.config import TrainConfig
 from flows.training.state import State
 from flows.using.grids import encode_png, make_grid, write_grid
-from flows.using.sampling import draw_samples
 
 log = logging.getLogger("flows")
 
@@ -42,27 +42,29 @@ class Monitor:
         self._folder, self._group, self._transcript = folder, group, transcript
         self._images = description["images"]["train"]["count"]
         self._last_step = config.last_step(self._images)
+        self.loss, self._unit = ("bpd", "bits/dim") if model.has_bound else ("loss", "nats a value")
+        """The name of what is minimised. Only a bound on the probability of an image is called bits/dim."""
         self._events: EventWriter | None = None
         self._recorded: dict[str, float] = {}
         self._steps_taken, self._first_done_at, self._done = 0, 0.0, 0.0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._announce()
         with contextlib.ExitStack() as stack:
             self._meter = stack.enter_context(Meter(0, 1.0, None, shown=self._group.is_chief))
             self._profile = stack.enter_context(contextlib.ExitStack())
             if self._group.is_chief:
                 self._events = stack.enter_context(EventWriter(self._folder.tensorboard))
-                settings = self._description | self._description["spec"]
+                settings = self._description | self._description["spec"] | self._model.spec.model_args
                 self._events.hparams({k: v for k, v in settings.items() if not isinstance(v, dict | None)})
             yield
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         config, model, steps = self._config, self._model, self._last_step
         images = (
             f"{self._images:,} training images of {'x'.join(map(str, model.shape))}, {model.levels} levels"
         )
+        images += f", {model.spec.classes} classes" if model.spec.classes else ""
         log.info(
             "%s: %s parameters; %s; batch %d", config.model, f"{model.layout.size:,}", images, config.total_bs
         )
@@ -91,7 +93,7 @@ class Monitor:
                 ((self._last_step or math.inf) - state.step) * pace, (deadline or math.inf) - state.seconds
             )
             speed = f"{self._config.total_bs / pace:.1f} images/s, {tqdm.format_interval(max(left, 0))} left"
-        loss = f"{sums['bpd'] / sums['count']:.4f} bits/dim" if sums else "not finite"
+        loss = f"{sums[self.loss] / sums['count']:.4f} {self._unit}" if sums else "not finite"
         line = f"step {state.step}: {loss}, {speed}"
         if (logged or first) and not self._meter.has_bar:
             log.info("%s", line)
@@ -131,26 +133,36 @@ class Monitor:
 
     def log_validation(self, state: State) -> None:
         if state.valid_bpd is None:
-            log.warning("step %d: validation bits/dim is not finite", state.step)
+            log.warning("step %d: the validation score is not finite", state.step)
             return
-        self._write(state, {"valid_bpd": state.valid_bpd, "valid_images": state.valid_count})
+        self._write(state, {f"valid_{self.loss}": state.valid_bpd, "valid_images": state.valid_count})
+        given = ", given their labels" if self._model.spec.classes else ""
         log.info(
-            "step %d: validation %.4f bits/dim on %d images", state.step, state.valid_bpd, state.valid_count
+            "step %d: validation %.4f %s on %d images%s",
+            state.step,
+            state.valid_bpd,
+            self._unit,
+            state.valid_count,
+            given,
         )
 
     def draw_grid(self, step: int, model: Model) -> None:
-        """Always from the same latents. All ranks take part."""
-        path, count = self._folder.grid(step), self._config.monitoring.sample_count
-        if not count or self._group.on_chief(path.exists):
+        """Always from the same latents, and cycling through any classes. All ranks take part."""
+        path, count, group = self._folder.grid(step), self._config.monitoring.sample_count, self._group
+        if not count or group.on_chief(path.exists):
             return
-        images = draw_samples(model, self._group, count)
-        if images is not None and self._events:
-            grid = make_grid(images)
-            self._events.image(step, "samples", encode_png(grid), grid.shape)
-            try:
+        mine, classes = group.share(count), model.spec.classes
+        labels = np.array(mine, int) % classes if classes else None
+        try:
+            images = group.gather_arrays(
+                group.on_all(lambda: model.sample(len(mine), start=mine.start, labels=labels))
+            )
+            if images is not None and self._events:
+                grid = make_grid(images)
+                self._events.image(step, "samples", encode_png(grid), grid.shape)
                 write_grid(path, images)
-            except FlowsError as error:
-                log.warning("%s; training goes on", error)
+        except FlowsError as error:
+            log.warning("no grid for step %d: %s", step, error)
 
     def _epochs(self, step: int) -> float:
         return step * self._config.total_bs / self._images

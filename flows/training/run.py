@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flows.distributed import StopSignals, job
 from flows.errors import FlowsError, unknown
 from flows.files import PathLike
+from flows.models.code import Code
 from flows.models.registry import DEFAULT_PRESET
 from flows.runs.layout import Run
 from flows.runs.transcript import transcript
-from flows.settings import find_function, function_name
+from flows.settings import convert, find_function
 from flows.training.config import Policy
 from flows.training.settings import (
     GROUP_OF,
@@ -27,6 +29,9 @@ from flows.training.settings import (
     read_toml,
 )
 from flows.training.state import TrainResult
+
+if TYPE_CHECKING:
+    from flows.training.launch import Launch
 
 log = logging.getLogger("flows")
 
@@ -47,7 +52,8 @@ def train(
 
     `settings` are the flags of `flows train` with underscores, such as `data`, `logdir`, `model`, `steps`
     and `total_bs`; they override those in the TOML file `config`. `lr_schedule` may also be any function
-    from the step (counted from 1) to the rate.
+    from the step (counted from 1) to the rate, and `coupling` and `conditioner` the objects themselves.
+    `data`, `valid_data` and `test_data` may be arrays, with `labels`, `valid_labels` and `test_labels`.
 
     `flow_constructor` builds a model of your own. `hooks` lists `(every, function)`: each function gets
     the `Trainer` after every so many steps. `stages` lists overrides of `settings`, to be run in turn.
@@ -63,15 +69,15 @@ class Plan:
     def __init__(
         self, file: PathLike | None, given: Settings, flow_constructor: Callable | str | None = None
     ) -> None:
-        extra = ("hooks", "stages")
+        extra = ("hooks", "stages", "dry_run")
         settings = checked(read_toml(file), str(file), extra) if file is not None else {}
         settings = override(settings, checked(given, extra=extra))
         self.hooks, stages = settings.pop("hooks", []), settings.pop("stages", [])
-        self.constructor = flow_constructor if callable(flow_constructor) else None
+        self.dry_run = convert("--dry-run", settings.pop("dry_run", False), bool)
         if flow_constructor is not None:
-            name = flow_constructor if isinstance(flow_constructor, str) else function_name(flow_constructor)
-            if settings.setdefault("model", name) != name:
+            if Code(settings.get("model", flow_constructor)).names() != Code(flow_constructor).names():
                 raise FlowsError("model and flow_constructor both name the model: drop one")
+            settings["model"] = flow_constructor
         if not _SOURCES & settings.keys():  # otherwise that checkpoint names it
             settings.setdefault("model", DEFAULT_PRESET)
         if "logdir" not in settings:
@@ -79,7 +85,7 @@ class Plan:
         if not isinstance(stages, list | tuple) or len(stages) > MAX_STAGES:
             raise FlowsError(f"stages must be a list of at most {MAX_STAGES} tables: write [[stages]]")
 
-        self.logdir, self.staged = settings["logdir"], bool(stages)
+        self.logdir, self.stages = settings["logdir"], len(stages)
         self.runs = [_stage(settings, stages, n) for n in range(1, len(stages) + 1)] or [(settings, False)]
         """The settings of each run, and whether it starts from the best of the one before."""
         for run, _ in self.runs:
@@ -100,24 +106,52 @@ class Plan:
             for settings, _ in self.runs:  # a mistake in the last stage must not wait for its turn
                 if "model" in settings:
                     configure(settings)
-            launch, whole = Launch(group, signals, recorder, hooks, self.constructor), RunFolder(self.logdir)
-            if self.staged:
-                group.on_chief(lambda: stack.enter_context(whole.claimed(staged=True)))
-                group.on_chief(lambda: stack.enter_context(whole.running(recorder, staged=True)))
+            whole = RunFolder(self.logdir, stages=self.stages)
+
+            @functools.cache
+            def before_writing() -> None:
+                if self.stages:
+                    stack.enter_context(whole.running(recorder))
+
+            launch = Launch(group, signals, recorder, hooks, before_writing)
+            if self.dry_run:
+                return self._dry_run(launch, started)
+            if self.stages:
+                group.on_chief(lambda: stack.enter_context(whole.claimed()))
+                for dropped in whole.stages()[self.stages :]:
+                    log.warning("%s is left out of the run from now on; its files stay", dropped.path)
 
             results: list[TrainResult] = []
             for number, (settings, from_best) in enumerate(self.runs, 1):
-                if self.staged:
-                    log.info("stage %d of %d", number, len(self.runs))
+                if self.stages:
+                    log.info("stage %d of %d", number, self.stages)
                 if results:
                     source = results[-1].best if from_best else results[-1].checkpoint
                     settings, started = settings | {"init_from": source}, time.monotonic()
-                results.append(result := launch.run(settings, started))
+                following = RunFolder(whole.stage(number + 1).path)
+                built_on = number < self.stages and group.on_chief(following.stored_record)
+                results.append(result := launch.run(settings, started, bool(built_on)))
                 if result.state == "stopped":
                     break
-            if self.staged:
+            if self.stages:
                 group.on_chief(lambda: whole.finish(result.to_json(whole.path)))
             return result if group.is_chief else dataclasses.replace(result, summary="")
+
+    def _dry_run(self, launch: "Launch", started: float) -> TrainResult:
+        """No stage leaves weights for the next, so each starts as the first does."""
+        first, summaries = self.runs[0][0], []
+        source = first.get("restore_checkpoint") or first.get("init_from")
+        for settings, _ in self.runs:
+            if settings is not first:
+                settings, started = dict(settings), time.monotonic()
+                del settings["init_from"]
+                if "model" not in settings and not launch.group.on_chief(
+                    Run(settings["logdir"]).config.exists
+                ):
+                    settings["init_from"] = source
+            result = launch.dry_run(settings, started)
+            summaries.append(result.summary)
+        return dataclasses.replace(result, summary="\n".join(summaries) * launch.group.is_chief)
 
 
 def _stage(base: Settings, stages: Sequence[Any], number: int) -> tuple[Settings, bool]:
@@ -142,7 +176,7 @@ def _stage(base: Settings, stages: Sequence[Any], number: int) -> tuple[Settings
     if number > 1:
         settings = {name: value for name, value in settings.items() if name not in marked(Policy.ORIGIN)}
         settings["init_from"] = base["logdir"]  # narrowed to one checkpoint when its turn comes
-        if "restore_checkpoint" in base and ":" not in base.get("model", ":"):
+        if "restore_checkpoint" in base and ":" not in Code(base.get("model", ":")).names()["model"]:
             del settings["model"]  # so that the sizes of that checkpoint carry on
     return override(settings, changes), start_from == "best"
 

@@ -4,13 +4,15 @@ import dataclasses
 import os
 import tomllib
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from flows.errors import FlowsError, file_errors, unknown
 from flows.files import PathLike
-from flows.models.registry import presets
+from flows.models.code import Code
+from flows.models.registry import find_preset, presets
+from flows.models.spec import ModelSpec
 from flows.settings import convert, declared, flag, function_name
 from flows.training.config import Policy, TrainConfig
 from flows.training.schedules import check_schedule
@@ -41,7 +43,10 @@ def _table(fields: Any, group: str | None = None, inherited: tuple[Any, ...] = (
 
 SETTINGS = _table(TrainConfig)
 GROUP_OF = {name: setting.group for name, setting in SETTINGS.items() if setting.group}
-_ALIASES = {"batch_size": "total_bs"}
+ALIASES = {"batch_size": "total_bs", "partition": "split"}
+# In Python these may be the thing itself, in place of its name or path.
+_CODE = ("model", "coupling", "conditioner")
+_ARRAYS = ("data", "valid_data", "test_data", "labels", "valid_labels", "test_labels")
 
 
 def marked(*policies: Policy) -> set[str]:
@@ -52,19 +57,34 @@ def marked(*policies: Policy) -> set[str]:
 def canonical(name: str) -> str:
     """The field that a flag, key or keyword means."""
     name = name.replace("-", "_")
-    return _ALIASES.get(name, name)
+    return ALIASES.get(name, name)
+
+
+def arrays_in(settings: Mapping[str, Any]) -> Settings:
+    """The images and labels that were given in memory."""
+    return {
+        k: v
+        for k, v in settings.items()
+        if k in _ARRAYS and (hasattr(v, "__array__") or isinstance(v, list | tuple))
+    }
+
+
+def code_in(settings: Mapping[str, Any], **options: bool) -> Code:
+    """The code that the settings name, and so none that a checkpoint does."""
+    return Code(settings.get("model"), settings.get("coupling"), settings.get("conditioner"), **options)
 
 
 def checked(settings: Mapping[str, Any], source: str = "", extra: tuple[str, ...] = ()) -> Settings:
     """`settings` under their own names and types. None means not given; keys in `extra` pass as they are."""
     result: Settings = {}
+    extra = (*extra, *arrays_in(settings), *(name for name in _CODE if callable(settings.get(name))))
     try:
         for key, value in settings.items():
             name = canonical(key)
-            if isinstance(value, Mapping) and name not in extra:
+            if isinstance(value, Mapping) and name not in (*extra, "model_args"):
                 raise FlowsError(f"settings are not grouped: remove the heading [{key}]")
-            if name not in SETTINGS and name not in extra:
-                raise unknown("setting", key, [*SETTINGS, *_ALIASES, *extra])
+            if name not in (*SETTINGS, *extra) and not (name in _ARRAYS and value is None):
+                raise unknown("setting", key, [*SETTINGS, *ALIASES, *extra])
             if name in result:
                 raise FlowsError(f"{name} is given twice, once as {key}: drop one")
             if value is not None:
@@ -92,11 +112,21 @@ def read_toml(path: PathLike) -> Settings:
 def override(base: Settings, changes: Settings) -> Settings:
     """`base` with `changes` on top. Steps and epochs are one setting in two units, so each replaces both."""
     replaced = ("steps", "n_epochs") if "steps" in changes or "n_epochs" in changes else ()
-    return {name: value for name, value in base.items() if name not in replaced} | changes
+    merged = {name: value for name, value in base.items() if name not in replaced} | changes
+    if "model_args" in base.keys() & changes.keys():
+        merged["model_args"] = base["model_args"] | changes["model_args"]
+    return merged
 
 
 def grouped(settings: Settings) -> TrainConfig:
     """The config of just these settings. It finds the mistakes that no recipe mends, without TensorFlow."""
+    if settings.get("holdout") and "valid_data" in settings:
+        raise FlowsError(
+            "--holdout and --valid-data both name the validation images: drop one (see also --test-data)"
+        )
+    arrays = arrays_in(settings)
+    settings = {name: value for name, value in settings.items() if name not in arrays}
+    settings |= code_in(settings).names() | ({"labels": True} if "labels" in arrays else {})
 
     def within(group: str | None) -> Settings:
         return {name: value for name, value in settings.items() if SETTINGS[name].group == group}
@@ -107,14 +137,22 @@ def grouped(settings: Settings) -> TrainConfig:
     return config
 
 
-def recipe(model: str) -> Settings:
-    if ":" not in model and model not in presets():
-        raise unknown("--model", model, presets())
-    return override({"steps": DEFAULT_STEPS}, dict(presets()[model].recipe if model in presets() else {}))
+def recipe(model: Any) -> Settings:
+    """The defaults that a preset brings, or the `Preset` that a user's model is."""
+    return override({"steps": DEFAULT_STEPS}, checked(find_preset(model).recipe, "the model's recipe"))
 
 
-def configure(settings: Settings) -> TrainConfig:
-    """The config for checked `settings`, with the model's recipe for what they leave open."""
+def configure(settings: Settings, inherited: ModelSpec | None = None) -> TrainConfig:
+    """The config for checked `settings`. An `inherited` model, then the recipe, fill what they leave open."""
+    if inherited:
+        if (
+            "model" not in settings and inherited.name not in presets()
+        ):  # a name from a file is never imported
+            raise FlowsError(
+                f"the checkpoint holds the model {inherited.name!r}, which is not a preset: "
+                "name its constructor with --model module:function"
+            )
+        settings = {"model": inherited.name, "labels": bool(inherited.classes)} | settings
     defaults = recipe(settings["model"])
     if "minutes" in settings:
         defaults = override(defaults, {"steps": None})
@@ -153,12 +191,6 @@ def flatten(config: TrainConfig) -> Settings:
         return function_name(value) if callable(value) else value
 
     return {name: plain(value_of(config, name)) for name in SETTINGS}
-
-
-def differences(before: Settings, now: Settings, names: Iterable[str]) -> list[str]:
-    """In words, each of `names` that has changed."""
-    changed = sorted(name for name in names if before.get(name) != now.get(name))
-    return [f"{name} ({flag(name)}) was {before.get(name)} and is now {now.get(name)}" for name in changed]
 
 
 def training_facts(source: str | Settings) -> Settings:

@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from flows.backend import tf
-from flows.data.store import ImageSet
 from flows.errors import FlowsError
 from flows.models.model import Model
-from flows.runs.checkpoints import find_checkpoint, read_checkpoint
+from flows.models.probe import disagreement
+from flows.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
 from flows.runs.folder import RunFolder
-from flows.runs.load import pack_group
+from flows.runs.load import pack_group, require_unedited
 from flows.training.batches import init_batch
 from flows.training.config import TrainConfig
+from flows.training.datasets import Datasets
 from flows.training.optimizer import GROUPS, SLOTS, Optimizer, select
 from flows.training.state import FIRST_LOSS_SCALE, State
 
@@ -28,38 +29,71 @@ class Start:
 
     config: TrainConfig
     model: Model
-    images: ImageSet
+    datasets: Datasets
     optimizer: Optimizer
 
     def resume(self, folder: RunFolder, checkpoints: list[Path]) -> State:
-        state = folder.load_newest(checkpoints, lambda path: self._load(path, GROUPS))
+        state = folder.load_newest(checkpoints, self._continue)
         if state.best_step is not None and not folder.checkpoint(state.best_step).exists():
             log.warning("the best checkpoint so far, of step %d, is gone: choosing anew", state.best_step)
             state.forget_best()
         return state
 
-    def begin(self) -> State:
+    def _continue(self, path: Path) -> State:
+        stored, valid = read_checkpoint(path, groups=()), self.datasets.valid
+        self.datasets.train.verify(stored.data or {})
+        if valid is not None and stored.state.get("validated_on"):
+            valid.verify(stored.state["validated_on"])
+        self._load(path, GROUPS)
+        state, weights = State.of(stored), self.optimizer.tensor("raw")
+        require_unedited(self.model, stored, "raw", weights)
+        if (
+            self.model.code.edited
+            and "probe" in stored.state
+            and disagreement(self.model, weights, stored.state["probe"]["raw"])
+        ):
+            state.forget_best()  # the scores so far are another model's
+            if state.validated_step == state.step:
+                state.validated_step -= 1
+        return state
+
+    def begin(self, from_origin: bool = True) -> State:
         origin, vectors = self.config.origin, self.optimizer.vectors
         state = State(loss_scale=FIRST_LOSS_SCALE if self.config.precision == "float16" else 1.0)
         for slot in SLOTS:
             vectors[slot].assign(tf.zeros([self.optimizer.size]))
-        if origin.restore_checkpoint:
-            return self._restore(find_checkpoint(origin.restore_checkpoint), state)
-        weights = self._borrow(origin.init_from) if origin.init_from else self._initialize()
+        source = from_origin and (origin.restore_checkpoint or origin.init_from)
+        stored = read_checkpoint(source, groups=()) if source else None
+        if stored:
+            state.trained_before, state.data_places = (
+                self._other_data(stored),
+                [*dict.fromkeys(stored.data_places)],
+            )
+        if stored and origin.restore_checkpoint:
+            return self._restore(stored, state)
+        weights = self._borrow(find_checkpoint(source)) if source else self._initialize()
         vectors["raw"].assign(weights)
         vectors["ema"].assign(weights)
         return state
 
-    def _load(self, path: Path, groups: Iterable[str]) -> State:
+    def _other_data(self, source: Checkpoint) -> list:
+        """What `source` has seen beside this run's own images."""
+        own = self.datasets.train.full_identity()
+        return [
+            seen
+            for seen in source.trained_on
+            if not (seen and all(seen.get(key) == own[key] for key in ("fingerprint", "content")))
+        ]
+
+    def _load(self, path: Path, groups: Iterable[str]) -> None:
         for group in groups:  # one at a time, so that a large model is never in memory twice
             self.optimizer.vectors[group].assign(
                 pack_group(self.model, read_checkpoint(path, [group]), group)
             )
-        return State.of(read_checkpoint(path, groups=()))
 
-    def _restore(self, path: Path, state: State) -> State:
+    def _restore(self, stored: Checkpoint, state: State) -> State:
         """Take over another run's step, weights and, where they fit, the optimiser's slots."""
-        stored, last_step = read_checkpoint(path, groups=()), self.config.last_step(len(self.images))
+        path, last_step = Path(stored.path or ""), self.config.last_step(len(self.datasets.train))
         if last_step is not None and last_step < stored.step:
             raise FlowsError(
                 f"{path} is at step {stored.step}, past this run's last step, {last_step}: --steps is a "
@@ -68,8 +102,10 @@ class Start:
         state.step = state.first_step = state.ema_steps = stored.step
         was, now = (stored.config or {}).get("optimizer", "adam"), self.config.update.optimizer
         self._load(path, ("raw", "ema"))
+        require_unedited(self.model, stored, "raw", self.optimizer.tensor("raw"))
         if set(SLOTS) <= set(stored.groups) and (was == "adamax") == (now == "adamax"):
-            before = self._load(path, SLOTS)
+            self._load(path, SLOTS)
+            before = State.of(stored)
             state.optimizer_steps, state.warmup_from = before.optimizer_steps, before.warmup_from
             state.ema_steps = stored.state.get("ema_steps", stored.step)
         else:
@@ -79,8 +115,10 @@ class Start:
         return state
 
     def _initialize(self) -> tf.Tensor:
-        config, model = self.config, self.model
-        model.initialize(model.to_levels(init_batch(self.images, config.init_bs, config.seed)), config.seed)
+        config, model, train = self.config, self.model, self.datasets.train
+        images, labels = init_batch(train, config.init_bs, config.seed, self.datasets.labels(train))
+        log.info("initialising the weights on %d images", len(images))
+        model.initialize(model.to_levels(images), config.seed, labels)
         return model.weights
 
     def _borrow(self, source: Path) -> np.ndarray:
@@ -95,6 +133,9 @@ class Start:
                 raise FlowsError(
                     f"{error}; to take the parts that do fit, name them with --init-only"
                 ) from error
+            spec, was = self.model.spec, stored.spec  # other settings are meant to compute something else
+            if replace(was, dropout_p=spec.dropout_p, model_args=spec.model_args | was.model_args) == spec:
+                require_unedited(self.model, stored, origin.init_weights, weights)
             log.info("loaded all %s weights from %s", origin.init_weights, stored.path)
             return weights
 

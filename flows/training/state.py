@@ -40,18 +40,31 @@ class State:
     validated_step: int | None = None
     valid_count: int = 0
     valid_bpd: float | None = None
+    """Without a bound, this and `best_bpd` are a loss in nats per value, and are stored under that name."""
     best_step: int | None = None
     best_bpd: float | None = None
     validations_since_best: int = 0
+
+    trained_before: list[Any] = field(default_factory=list)
+    """The identities of the data of the models that this run began from; None for one that is not known."""
+    data_places: list[str] = field(default_factory=list)
+    """Where those were."""
 
     sums: dict[str, float] = field(default_factory=dict)
     """Totals over the steps since the last log."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "State":
-        known = {field.name for field in dataclasses.fields(cls)}
-        values: dict[str, Any] = {name: value for name, value in checkpoint.state.items() if name in known}
-        return dataclasses.replace(cls(**values), step=checkpoint.step)
+        stored = {name.replace("_loss", "_bpd"): value for name, value in checkpoint.state.items()}
+        values: dict[str, Any] = {f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored}
+        return dataclasses.replace(
+            cls(**values), step=checkpoint.step, trained_before=checkpoint.trained_on[1:]
+        )
+
+    def to_json(self, has_bound: bool) -> dict[str, Any]:
+        return {
+            k if has_bound else k.replace("_bpd", "_loss"): v for k, v in dataclasses.asdict(self).items()
+        }
 
     def count_update(self, measured: dict[str, float]) -> None:
         self.step += 1
@@ -89,8 +102,8 @@ class State:
 class TrainResult:
     """What `train` returns on every rank, and what status.json holds."""
 
-    state: Literal["finished", "stopped"]
-    """A stopped run was saved on a signal; the same call continues it."""
+    state: Literal["finished", "stopped", "planned"]
+    """A stopped run was saved on a signal; the same call continues it. A dry run is only planned."""
     reason: str
     """steps, minutes, patience, target_bpd, signal, or what a hook gave."""
     step: int
@@ -105,6 +118,8 @@ class TrainResult:
     """The closing evaluation of `best`; evaluation.json has the details."""
     summary: str = ""
     """That evaluation in words, on rank 0."""
+    valid_loss: float | None = None
+    """In place of `valid_bpd` for a model of noisy images: its loss in nats per value."""
 
     def to_json(self, logdir: Path) -> dict[str, Any]:
         paths = {name: str(getattr(self, name).relative_to(logdir)) for name in ("checkpoint", "best")}

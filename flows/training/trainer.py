@@ -9,24 +9,27 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flows.backend import tf
+from flows.data.store import DataChanged, ImageSet
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.evaluation.scoring import bits_per_dim
 from flows.models.bound import Terms
 from flows.models.model import Model
+from flows.models.probe import probe
 from flows.models.sums import TERMS, in_bits
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.folder import RunFolder
 from flows.runs.layout import Record, step_of
-from flows.training.batches import Batches, Datasets
+from flows.training.batches import Batches
 from flows.training.config import TrainConfig
+from flows.training.datasets import Datasets
 from flows.training.gradients import Gradients
 from flows.training.monitor import Monitor
 from flows.training.optimizer import GROUPS, Optimizer
@@ -40,6 +43,7 @@ Hook = tuple[int, Callable[["Trainer"], object]]
 """Every rank calls the function after each step whose number divides by the integer."""
 
 SIGNAL = "signal"
+_COMPILING = "compiling the step, which takes minutes for a large model"
 _VALID_IMAGES, _FEWEST_VALID_IMAGES = 256, 32
 
 
@@ -69,7 +73,15 @@ class Trainer(contextlib.AbstractContextManager):
         self.gradients = Gradients(self.model, config.execution.micro_batch, config.execution.recompute)
         self.optimizer = Optimizer(config.update, self.model.layout.shapes)
         positions = self.group.share(config.total_bs)
-        self.batches = Batches(images, config.total_bs, positions, config.seed, config.inputs.flip)
+        self.batches = Batches(
+            images,
+            config.total_bs,
+            positions,
+            config.seed,
+            config.inputs.flip,
+            self.datasets.labels(images),
+            self.model.to_levels,
+        )
 
         self.state, self.lr = State(), 0.0
         self._saved = State()  # the state in the newest checkpoint
@@ -82,12 +94,12 @@ class Trainer(contextlib.AbstractContextManager):
     def take_step(self) -> None:
         """Train on the next batch. If its loss or gradient is not finite, the weights stay as they are."""
         state, total_bs, positions = self.state, self.config.total_bs, self.batches.positions
-        levels = self.model.to_levels(self.batches[state.step])
+        levels, labels = self.group.on_all(lambda: self.batches[state.step])
         self.lr = self.schedule(state.step + 1, self._time_used(), state.warmup_from)
 
         for scale in self._loss_scales():
             gradient, terms = self.gradients(
-                self.optimizer.tensor("raw"), levels, self._seed, state.step, positions, scale
+                self.optimizer.tensor("raw"), levels, self._seed, state.step, positions, scale, labels
             )
             gradient = self.group.sum(gradient)
             gradient, norms = self.optimizer.measure(gradient, 1 / (total_bs * scale))
@@ -99,13 +111,15 @@ class Trainer(contextlib.AbstractContextManager):
                     gradient, norms[0], self.lr, state.optimizer_steps + 1, state.ema_steps + 1
                 )
                 return self._count_update(losses, norms, scale)
-        return self._count_skip(levels)
+        return self._count_skip(levels, labels)
 
     def run(self, hooks: Sequence[Hook]) -> str:
         """Train until there is a reason to stop, which is returned. Then validate, save and draw a grid."""
         every = self.config.monitoring
-        with self.monitor.watching():
+        with self.monitor.watching(), self._saving_if_data_changes():
             self._rewind()
+            if self.step > self.state.first_step:
+                log.info(_COMPILING)
             self._validate_and_save()  # a signal may have cut the last validation short
             while not (reason := self._reason_to_stop()):
                 from_checkpoint = self.step == self._saved.step
@@ -129,7 +143,7 @@ class Trainer(contextlib.AbstractContextManager):
                     self._validate_and_save()
                     if _crossed(every.steps_per_samples, self.step - 1, self.step):
                         self._draw_grid()
-            self._close()
+            self._close(reason)
         return SIGNAL if self._signalled else reason
 
     # What hooks use
@@ -184,23 +198,24 @@ class Trainer(contextlib.AbstractContextManager):
         return scales
 
     def _fetch(self, terms: Terms, norms: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The step's one wait for the device. Returns the `TERMS` of the loss in nats per image, and `norms`."""
+        """The step's one wait for the device. Returns the loss's `TERMS` in nats per image, and `norms`."""
         norms, mine = np.split(tf.concat([norms, *terms], 0).numpy().astype(np.float64), [len(norms)])
         totals = np.sum(self.agree(mine.reshape(len(TERMS), -1).sum(axis=1)), axis=0)
         return -totals / self.config.total_bs, norms
 
     def _count_update(self, losses: np.ndarray, norms: np.ndarray, loss_scale: float) -> None:
         bits = in_bits(losses, self.model.dims).tolist()
-        names = ["bpd", *(f"bpd_{term}" for term in TERMS)]
-        names += ["grad_norm", *(f"grad_norm_{flow}" for flow in self.optimizer.flows)]
-        self.state.count_update(dict(zip(names, [sum(bits), *bits, *norms.tolist()], strict=True)))
+        loss = {"bpd": sum(bits)} | {f"bpd_{term}": x for term, x in zip(TERMS, bits, strict=True)}
+        names = ["grad_norm", *(f"grad_norm_{flow}" for flow in self.optimizer.flows)]
+        loss = loss if self.model.has_bound else {"loss": sum(bits) * math.log(2)}
+        self.state.count_update(loss | dict(zip(names, norms.tolist(), strict=True)))
         if self.config.precision == "float16":
             self.state.count_loss_scale(loss_scale)
 
-    def _count_skip(self, levels: np.ndarray) -> None:
+    def _count_skip(self, levels: np.ndarray, labels: np.ndarray) -> None:
         if self.config.monitoring.debug:
             self.model.set_weights(self.optimizer.tensor("raw"))
-            mine = self.model.first_non_finite(levels, self._seed, self.step, self.batches.positions)
+            mine = self.model.first_non_finite(levels, self._seed, self.step, self.batches.positions, labels)
             cause = next(filter(None, self.group.allgather(mine)), "the sum over the batch")
             raise FlowsError(f"step {self.step + 1} is not finite, beginning at {cause}")
         self.state.count_skip()
@@ -241,10 +256,7 @@ class Trainer(contextlib.AbstractContextManager):
         if (
             state.best_step != saved.best_step
             or _crossed(saving.steps_per_dump, saved.step, state.step)
-            or (
-                state.step > saved.step
-                and 0 < saving.minutes_per_dump <= (state.seconds - saved.seconds) / 60
-            )
+            or (state.step > saved.step and state.seconds - saved.seconds >= self.config.seconds_per_dump)
         ):
             self._save()
 
@@ -263,13 +275,33 @@ class Trainer(contextlib.AbstractContextManager):
         state, images = self.state, self.datasets.valid
         if images is None or self.config.monitoring.valid_limit == 0 or state.validated_step == state.step:
             return
-        images = images.subset(0, self.valid_limit)
-        scores = bits_per_dim(self.ema_model(), self.group, images, should_stop=lambda: self.signals.received)
-        self.agree()
-        if scores is not None and not self._signalled:
-            bpd = float(scores.mean())
-            state.count_validation(bpd if math.isfinite(bpd) else None, len(images), for_patience)
+        if (scores := self._score(images.subset(0, self.valid_limit))) is not None:
+            mean = float(scores.mean())
+            state.count_validation(mean if math.isfinite(mean) else None, len(scores), for_patience)
             self.monitor.log_validation(state)
+
+    def _score(self, images: ImageSet) -> np.ndarray | None:
+        """Each image's loss under the EMA weights; None after a signal."""
+        self.group.on_all(lambda: images.read([0]))  # so that all ranks learn of a changed file together
+        labels, signals = self.datasets.labels(images), self.signals
+        try:
+            scores = bits_per_dim(
+                self.ema_model(), self.group, images, should_stop=lambda: signals.received, labels=labels
+            )
+        except DataChanged as error:  # the other ranks may not know, and would not join in a save
+            raise error if self.group.size == 1 else FlowsError(str(error)) from None
+        self.agree()
+        if scores is None or self._signalled:
+            return None
+        return scores if self.model.has_bound else scores * math.log(2)
+
+    @contextlib.contextmanager
+    def _saving_if_data_changes(self) -> Iterator[None]:
+        try:
+            yield
+        except DataChanged as error:
+            self._save()
+            raise DataChanged(f"{error}. The run is saved at step {self.step}") from error
 
     def _save(self) -> None:
         """Write a checkpoint, having checked that all ranks still hold the same weights."""
@@ -285,16 +317,20 @@ class Trainer(contextlib.AbstractContextManager):
         self._saved = dataclasses.replace(self.state)
 
     def _checkpoint(self) -> Checkpoint:
-        images = self.description["images"]
-        selected_on = None if self.state.best_step is None else images["valid"]
+        valid = self.datasets.valid
+        known = {
+            "micro_batch": self.gradients.fitted,
+            "validated_on": valid and valid.full_identity(),
+            "selected_on": None if self.state.best_step is None else self.description["images"]["valid"],
+            "probe": {group: probe(self.model, self.optimizer.tensor(group)) for group in ("raw", "ema")},
+        }
         return Checkpoint(
             spec=self.model.spec,
             step=self.step,
             tensors={group: self.model.layout.unpack(self.optimizer.array(group)) for group in GROUPS},
-            data=images["train"],
+            data=self.datasets.train.full_identity(),
             config=self.description,
-            state=dataclasses.asdict(self.state)
-            | {"selected_on": selected_on, "micro_batch": self.gradients.fitted},
+            state=self.state.to_json(self.model.has_bound) | known,
         )
 
     def _prune(self) -> None:
@@ -306,39 +342,65 @@ class Trainer(contextlib.AbstractContextManager):
             self.monitor.draw_grid(self.step, self.ema_model())
             self.agree()
 
-    def _close(self) -> None:
+    def _close(self, reason: str) -> None:
         state, saved = self.state, self._saved
+        if reason == "minutes" and state.step == state.first_step:
+            raise FlowsError(
+                f"no step was taken: start-up used {state.seconds:.0f} s, all of --minutes. Give more"
+            )
         if self.monitor.logged_step < state.step:
             self._log()
         self._validate(for_patience=False)
-        if state.skipped_in_a_row and state.validated_step == state.step and state.valid_bpd is None:
+        is_sound = self._is_sound()
+        if state.skipped_in_a_row and not is_sound:
             raise self._divergence()
         unchanged = (state.step, state.validated_step) == (saved.step, saved.validated_step)
         if not unchanged or state.step == state.first_step:
             self._save()
+        if not is_sound:
+            raise FlowsError(
+                f"training diverged: the weights of step {state.step} give a score that is not finite. "
+                "Start a run with a lower --lr; --debug names the layer"
+            )
         if not state.skipped_in_a_row:
             self._prune()
         self._draw_grid()
 
+    def _is_sound(self) -> bool:
+        """Whether the run has ended on finite scores: in validation, or else on the probe or real images."""
+        state = self.state
+        if self._signalled:  # it has not ended
+            return True
+        if 0 < state.skipped_in_a_row == state.step - state.first_step:
+            return False
+        if state.validated_step == state.step:
+            return state.valid_bpd is not None
+        if None not in self.group.on_chief(lambda: probe(self.model, self.optimizer.tensor("ema"))):
+            return True
+        scores = self._score(self.datasets.train.subset(0, 2))
+        return scores is None or bool(np.isfinite(scores).any())
+
     # Starting, and starting again
 
-    def start(self) -> None:
-        """Continue from the newest sound checkpoint in the run folder, or else begin the run."""
-        checkpoints = self.group.on_chief(self.folder.checkpoints)
-        if not checkpoints and self.folder.mirror:
-            self.group.on_chief(self.folder.mirror.require_empty)
+    def start(self, checkpoints: list[Path], from_origin: bool = True) -> None:
+        """Continue from the newest of `checkpoints` that is sound, or else begin the run."""
+        self.monitor.announce()
         with self.gradients.compiling(0 if checkpoints else len(self.batches.positions)):
-            self._load(checkpoints)
+            self._load(checkpoints, from_origin)
+            if self.model.has_bound:
+                self.group.on_chief(lambda: self.datasets.warn(self.model.spec.bits or 8, self.state))
+            if not checkpoints:
+                log.info(_COMPILING)
         if not self.config.execution.micro_batch:
             self.gradients.fitted = self.state.micro_batch
-        self.clock_zero -= max(self.state.seconds, self.group.on_chief(self.folder.seconds_spent))
+        self.clock_zero -= self.state.seconds  # time whose steps were lost to a kill is not charged
 
-    def _load(self, checkpoints: list[Path]) -> None:
+    def _load(self, checkpoints: list[Path], from_origin: bool = True) -> None:
         """Rank 0 reads or initialises, and sends the result to the others."""
         group, optimizer = self.group, self.optimizer
-        start = Start(self.config, self.model, self.datasets.train, optimizer)
+        start = Start(self.config, self.model, self.datasets, optimizer)
         self.state = group.on_chief(
-            lambda: start.resume(self.folder, checkpoints) if checkpoints else start.begin()
+            lambda: start.resume(self.folder, checkpoints) if checkpoints else start.begin(from_origin)
         )
         self._saved = dataclasses.replace(self.state)
         for name in GROUPS if group.size > 1 else ():

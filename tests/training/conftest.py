@@ -15,7 +15,7 @@ def fit(data, tmp_path):
 
     def fit(name="run", **settings):
         quick = {"total_bs": 6, "warmup_steps": 2, "lr": 0.01, "sample_count": 0, "iw_samples": 0}
-        quick |= {"data": data, "model": "tests.training.toys:linear", "steps_per_log": 1}
+        quick |= {"data": data, "model": "tests.training.toys:linear", "steps_per_log": 1, "check": False}
         return train(logdir=tmp_path / name, **quick | settings)
 
     return fit

@@ -15,7 +15,7 @@ def numbered(count, side):
 def read(images, indices, total_bs=7, positions=range(7), seed=0, flip=False):
     batches = Batches(images, total_bs, positions, seed, flip)
     try:
-        return np.stack([batches[index] for index in indices])
+        return np.stack([batches[index].images for index in indices])
     finally:
         batches.close()
 
@@ -34,6 +34,17 @@ def test_a_batch_depends_on_seed_and_step_alone():
     parts = [read(images, range(12), positions=p, flip=True) for p in (range(4), range(4, 7), range(7, 7))]
     assert np.array_equal(np.concatenate(parts, 1), whole)
     assert not np.array_equal(read(images, range(12), seed=1, flip=True), whole)
+
+
+def test_labels_follow_their_images_and_a_tenth_is_dropped_whoever_reads_them():
+    def read_both(positions):
+        batches = Batches(numbered(30, 2), 7, positions, 0, True, labels=np.arange(30))
+        return [np.stack(column) for column in zip(*(batches[i] for i in range(300)), strict=True)]
+
+    images, labels = read_both(range(7))
+    kept = labels >= 0
+    assert np.array_equal(images.min(axis=(2, 3, 4))[kept] - 50, labels[kept]) and 0.88 < kept.mean() < 0.92
+    assert np.array_equal(read_both(range(4, 7))[1], labels[:, 4:])
 
 
 def test_flips_mirror_about_half_and_keep_the_order():

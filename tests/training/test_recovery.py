@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +12,15 @@ from flows.errors import FlowsError
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.layout import Run
 from flows.training.gradients import Gradients
-from tests.training.toys import metrics, snapshot, status, steps_logged, steps_saved, stored_bytes
+from tests.training.toys import (
+    metrics,
+    pass_ten_minutes,
+    snapshot,
+    status,
+    steps_logged,
+    steps_saved,
+    stored_bytes,
+)
 
 
 def blow_up_at(bad_step, times):
@@ -128,11 +137,52 @@ def test_a_failed_write_loses_nothing_saved(fit, tmp_path):
 
 
 def test_checkpoints_by_minutes(fit, tmp_path):
-    def pass_ten_minutes(trainer):
-        trainer.clock_zero -= 600
-
     fit(steps=7, minutes_per_dump=25, hooks=pass_ten_minutes)
     assert steps_saved(tmp_path / "run") == [3, 6, 7]
+
+
+def test_a_short_run_saves_and_time_whose_steps_were_lost_is_not_charged(fit, tmp_path):
+    def crash(trainer):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(minutes=125, hooks=[pass_ten_minutes, (5, crash)])
+    assert (steps_saved(tmp_path / "run"), steps_logged(tmp_path / "run")) == ([3], [1, 2, 3, 4])
+    assert fit(minutes=125, hooks=pass_ten_minutes).step == 13
+
+
+def test_a_run_of_no_steps_or_no_finite_score_fails(fit, tmp_path):
+    for name, settings, message in [
+        ("late", {"minutes": 1, "started": time.monotonic() - 60}, "no step was taken"),
+        ("huge", {"steps": 1, "lr": 1e30}, "diverged"),
+        ("unwatched", {"steps": 1, "lr": 1e30, "valid_limit": 0}, "diverged"),
+        ("skipping", {"steps": 3, "lr": 1e30, "valid_limit": 0}, "diverged"),
+    ]:
+        with pytest.raises(FlowsError, match=message):
+            fit(name, **settings)
+        assert status(tmp_path / name)["state"] == "failed" and message in status(tmp_path / name)["reason"]
+    assert fit("late", minutes=1, steps=2).step == 2
+
+
+def test_running_out_of_memory_gives_advice_and_a_status(fit, tmp_path):
+    with pytest.raises(FlowsError, match="out of memory: lower --micro-batch"):
+        fit(steps=2, hooks=lambda trainer: tf.zeros([2**46]))
+    assert "out of memory" in status(tmp_path / "run")["reason"]
+
+
+def test_checkpoints_of_another_run_are_neither_continued_nor_overwritten(fit, tmp_path):
+    theirs = fit("other", steps=2, mirror=tmp_path / "theirs").checkpoint
+    fit(steps=1, mirror=tmp_path / "ours")
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    fit("copy", steps=3, mirror=tmp_path / "ours")
+    before = snapshot(tmp_path)
+    for mirror, message in [("other", "a run folder"), ("theirs", "another run"), ("ours", "a later state")]:
+        with pytest.raises(FlowsError, match=message):
+            fit(steps=2, mirror=tmp_path / mirror)
+    assert snapshot(tmp_path) == before
+    shutil.copy(theirs, tmp_path / "run/checkpoints")
+    with pytest.raises(FlowsError, match="step-00000002.safetensors is not from the run"):
+        fit(steps=4)
 
 
 def test_a_lost_run_continues_from_its_mirror(fit, tmp_path):

@@ -15,7 +15,15 @@ from flows.runs.load import load
 from flows.runs.lock import FolderLock
 from tests.helpers import smooth_images
 from tests.training import toys
-from tests.training.toys import metrics, snapshot, status, steps_logged, steps_saved, stored_bytes
+from tests.training.toys import (
+    metrics,
+    pass_ten_minutes,
+    snapshot,
+    status,
+    steps_logged,
+    steps_saved,
+    stored_bytes,
+)
 
 
 def test_a_preset_learns_and_resumes_bit_for_bit(data, tmp_path, capsys):
@@ -110,9 +118,6 @@ def test_a_signal_during_validation_saves_and_the_validation_is_made_up(fit, tmp
 
 
 def test_minutes_are_a_total_and_drive_the_schedule(fit, tmp_path):
-    def pass_ten_minutes(trainer):
-        trainer.clock_zero -= 600
-
     settings = {"lr_schedule": "linear", "lr": 0.01, "hooks": pass_ten_minutes}
     result = fit(minutes=60, **settings)
     assert (result.reason, result.step) == ("minutes", 6)

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 
@@ -7,17 +8,17 @@ import pytest
 
 from flows.cli.main import main
 from flows.errors import FlowsError
-from flows.models.registry import presets
-from flows.training.batches import open_datasets
+from flows.models.registry import DEFAULT_PRESET, presets
 from flows.training.config import Inputs, TrainConfig
+from flows.training.datasets import open_datasets
 from flows.training.run import train
-from flows.training.settings import checked, configure, flatten
-from tests.helpers import write_dataset
+from flows.training.settings import canonical, checked, configure, flatten
+from tests.helpers import smooth_images, write_dataset
 
 
 def test_every_setting_has_a_name_of_its_own():
     values = dataclasses.asdict(TrainConfig()).values()
-    assert len(flatten(TrainConfig())) == sum(len(v) if isinstance(v, dict) else 1 for v in values)
+    assert len(flatten(TrainConfig())) == sum(len(v) if v and isinstance(v, dict) else 1 for v in values)
 
 
 @pytest.mark.parametrize("preset", presets())
@@ -72,6 +73,13 @@ def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
         ({"stages": [{"logdir": "x"}]}, "cannot set logdir"),
         ({"bits": 8, "dataset": "imagenet64_5bit", "size": 32}, "disagree"),
         ({"holdout": 40}, "leaves none of the 40"),
+        ({"holdout": 2, "valid_data": "valid.npy"}, "both name the validation images"),
+        ({"labels": True}, "labels"),
+        ({"labels": [0] * 40}, "goes with an array as data="),
+        ({"data": smooth_images(8), "labels": True, "holdout": 2}, "give labels="),
+        ({"data": smooth_images(8), "valid_data": smooth_images(8, (4, 4, 3))}, "4x4x3 images, but"),
+        ({"model_args": {"bound": 1}}, "--model-arg bound"),
+        ({"noise_std": 0.1, "target_bpd": 3, "model": "tarflow-tiny"}, "no bound for --target-bpd"),
         ({"data": "nowhere"}, "nowhere does not exist"),
     ],
 )
@@ -99,11 +107,33 @@ def test_bad_files(content, message, tmp_path):
         train(config=tmp_path / "run.toml")
 
 
-def test_help_does_not_import_tensorflow():
-    code = "import sys, flows.cli.train, flows.cli.info; print('tensorflow' in sys.modules, flush=True)"
-    code += "; import flows.cli.main; flows.cli.main.main(['train', '--help'])"
-    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert shown.startswith("False") and "--restore-checkpoint" in shown
+def test_help_and_a_wrong_setting_do_not_wait_for_tensorflow():
+    code = """
+import sys, flows.cli.main
+code = flows.cli.main.main("train --data a --logdir b --lr-schedule cosin".split())
+print(code, 'tensorflow' in sys.modules)
+try:
+    flows.cli.main.main(['train', '--help'])
+finally:
+    print('tensorflow' in sys.modules)"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("1 False") and done.stdout.endswith("False\n") and "cosine" in done.stderr
+
+
+def test_help_shows_the_main_flags_first_and_only_true_defaults(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "110")
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    entries = re.split(r"(?m)^\W (?=--[a-z])", capsys.readouterr().out)[1:]
+    assert [entry.split()[0] for entry in entries[:3]] == ["--data", "--logdir", "--model"]
+    assert not any("{None" in entry or "default: None" in entry for entry in entries)
+    used, compared = flatten(configure({"model": DEFAULT_PRESET})), 0
+    for entry in entries:
+        name, shown = canonical(entry.split()[0][2:].rstrip(",")), re.search(r"\(default: (\S+)\)", entry)
+        if shown and name in used:
+            assert shown[1] == str(used[name]), f"mark {name} with BY_PRESET"
+            compared += 1
+    assert compared > 20
 
 
 def test_a_published_preset_picks_its_own_size_in_a_folder_of_several(tmp_path):
@@ -111,4 +141,4 @@ def test_a_published_preset_picks_its_own_size_in_a_folder_of_several(tmp_path):
         write_dataset(tmp_path, (side, side, 3), train=2, valid=1)
     for side in (32, 64):
         config = TrainConfig(model=f"flowpp-imagenet{side}", inputs=Inputs(data=tmp_path))
-        assert open_datasets(config, None).valid.shape == (side, side, 3)
+        assert open_datasets(config, {"data": tmp_path}).valid.shape == (side, side, 3)

@@ -10,7 +10,7 @@ from flows.errors import FlowsError
 from flows.runs.checkpoints import find_checkpoint, read_checkpoint, save_checkpoint
 from flows.runs.layout import Run
 from tests.training import toys
-from tests.training.toys import metrics, status, steps_logged, stored_bytes
+from tests.training.toys import metrics, snapshot, status, steps_logged, stored_bytes
 
 
 def test_restoring_continues_the_trajectory_in_a_new_folder(fit, tmp_path):
@@ -76,3 +76,16 @@ def test_stages_run_in_turn_from_the_best_or_the_last(fit, tmp_path):
     assert all(np.array_equal(final["raw"][path], last["ema"][path]) for path in last["ema"])
     with pytest.raises(FlowsError, match="a run in stages"):
         fit(steps=1)
+
+
+def test_a_staged_run_can_move_and_lose_its_last_stage_but_not_change_an_earlier_one(fit, tmp_path):
+    fit("first", stages=["steps=2", "steps=1"])
+    run = (tmp_path / "first").rename(tmp_path / "run")
+    assert fit(stages=["steps=2", "steps=2"]).step == 2
+    before = snapshot(run)
+    with pytest.raises(FlowsError, match="next stage has started from .*stage-1.* was 2 and is now 3"):
+        fit(stages=["steps=3", "steps=2"])
+    both = fit(stages=["steps=2", "steps=2"])
+    assert snapshot(run) == before
+    assert fit(stages=["steps=2"]).checkpoint == find_checkpoint(run) != both.checkpoint
+    assert fit(stages=["steps=2", "steps=2"]) == both and find_checkpoint(run) == both.checkpoint

@@ -7,6 +7,7 @@ import signal
 from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, per_image
 from flows.bijections.linear import Norm, Pointwise
+from flows.nn.module import constant
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.layout import Run
 
@@ -17,6 +18,31 @@ def linear(spec):
 
 def deeper(spec):
     return None, Chain(norm=Norm(), mix=Pointwise(), extra=Pointwise()), None
+
+
+class Shift(Bijection):
+    """Adds `by`, and with labels a learned amount for each class."""
+
+    def __init__(self, by=0.0):
+        super().__init__()
+        self.by = by
+
+    def build(self, shape, context=None):
+        self.amounts = context and self.parameter("amounts", (context[-1],), constant(0))
+        return shape
+
+    def _amount(self, context):
+        return self.by + (0 if context is None else tf.reduce_sum(context * self.amounts.value, -1, True))
+
+    def forward(self, x, context=None):
+        return x + self._amount(context), per_image(x)
+
+    def inverse(self, y, context=None):
+        return y - self._amount(context), per_image(y)
+
+
+def shifted(spec, *, by: float = 0.0):
+    return None, Chain(norm=Norm(), shift=Shift(by)), None
 
 
 class Trap(Bijection):
@@ -57,6 +83,10 @@ def drift(trainer):
 
 def kill(trainer):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def pass_ten_minutes(trainer):
+    trainer.clock_zero -= 600
 
 
 def metrics(logdir, key="bpd"):
