@@ -63,6 +63,6 @@ bench: install
 bench-families: install
 	$(BIN)/python -m benchmarks.families $(if $(DATA),--data '$(DATA)')
 
-# REV is the commit to compare with.
+# REV is the commit to compare with. This one needs DATA.
 bench-against: install
-	$(BIN)/python -m benchmarks.against '$(REV)' $(if $(DATA),--data '$(DATA)')
+	$(BIN)/python -m benchmarks.against '$(REV)' --data '$(DATA)'

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from flows.distributed import engines
 from flows.distributed.group import ClusterOptions, Group
 from flows.distributed.launcher import find_launch, wait_for_all_ranks_to_start
+from flows.distributed.signals import keep_exit_code
 from flows.errors import FlowsError
 from flows.machine import cores, has_gpu_driver
 from flows.version import __version__
@@ -82,6 +83,8 @@ def failing_together() -> Iterator[None]:
             raise
         with connect(ClusterOptions.stall_timeout):
             raise
+    finally:
+        keep_exit_code()  # last, so that it is the first thing done at exit
 
 
 def _set_up(group: Group, options: ClusterOptions) -> None:

@@ -1,5 +1,6 @@
 """Turning a request to stop into a flag that the training loop reads."""
 
+import atexit
 import signal
 import threading
 import time
@@ -9,6 +10,12 @@ from typing import Any, Self
 EXIT_STOPPED = 75  # EX_TEMPFAIL: the run was saved, and the same command continues it
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _ECHO = 2.0  # seconds within which a second SIGINT is a launcher's copy of the first
+
+
+def keep_exit_code() -> None:
+    """Ignore requests to stop once Python exits. That takes seconds, and they would replace the exit code."""
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 class StopSignals:

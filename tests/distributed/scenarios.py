@@ -1,5 +1,6 @@
 """Programs for ranks: `python -m tests.distributed.scenarios NAME ARGS`. Most need no TensorFlow."""
 
+import atexit
 import contextlib
 import ctypes
 import io
@@ -180,6 +181,13 @@ def failure_before_job():
             fail("mistake")
         with connect(60) as group:
             group.allgather(None)
+
+
+def signalled_at_exit():
+    with failing_together(), connect(60):
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            atexit.register(signal.raise_signal, number)
+    return EXIT_STOPPED
 
 
 def out_of_step():

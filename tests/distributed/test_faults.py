@@ -115,6 +115,10 @@ def test_the_ranks_flag_passes_on_later_signals():
         assert stopped_together(job.finish(expect=75))
 
 
+def test_a_signal_while_the_ranks_exit_leaves_their_exit_code():
+    assert finish(scenario("signalled_at_exit"), expect=75) == ""
+
+
 def test_a_rank_that_never_starts_ends_the_job():
     assert "wait_for_all_ranks_to_start" in finish(scenario("rank_1_never_starts"), expect=None)
 
