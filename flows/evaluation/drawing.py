@@ -74,7 +74,9 @@ class Drawing:
 
     def tidy(self, keep_draws: bool) -> None:
         """Once the result is written, delete this evaluation's progress or else that of earlier ones."""
-        if keep_draws and self._progress.path.exists():
+        if not self._progress.path.exists():
+            return
+        if keep_draws:
             self._progress.tidy(replaced=self._file.name if self._file else "")
         elif not self._progress.exceeds(self.plan.count, self.plan.iw_samples):
             self._progress.path.unlink(missing_ok=True)

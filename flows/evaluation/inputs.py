@@ -44,7 +44,7 @@ def leak_findings(
 
     A large training file is read in the background, for `wait` more seconds at most.
     """
-    seen = count_seen(getattr(stored, "trained_on", [stored.data]), images, wait)
+    seen = count_seen(stored.trained_on, images, wait, stored.data_places)
     warnings = provenance_warnings(
         stored.data, images.identity(), seen.count is not None or seen.at_least > 0
     )

@@ -137,14 +137,10 @@ def _place(home: Run, run: Path, name: str, work: EvaluationJob) -> tuple[Path, 
         suffix = f"-k{options.iw_samples}-{hashlib.sha256(settings).hexdigest()[:6]}"
     file = home.evaluation_folder / f"{name}{suffix}.json"
     guard(result_outputs(dataclasses.replace(options, json=file, per_image=None)), (), options.overwrite)
-    saved, same = (
-        _fields(file),
-        (*_ASKED, "iw_samples", "tolerance", "weights_hash", "model", "code_digest", "checked"),
-    )
+    same = (*_ASKED, "iw_samples", "tolerance", "weights_hash", "model", "code_digest", "checked")
+    saved, newest = _fields(file), [str(path.absolute()) for path in Run(run).checkpoints()[-1:]]
     is_scored = saved.get("bpd") is not None and all(saved.get(key) == asked[key] for key in same)
-    if options.per_image and asked["checkpoint"] in [
-        str(path.absolute()) for path in Run(run).checkpoints()[-1:]
-    ]:
+    if options.per_image and asked["checkpoint"] in newest:
         is_scored = False  # the JSON file lacks the table's columns
     if is_scored:
         log.info("step %d is already scored in %s", asked["step"], file)
