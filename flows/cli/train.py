@@ -22,6 +22,7 @@ from flows.training.config import BY_PRESET, TrainConfig
 from flows.training.run import Plan
 from flows.training.settings import ALIASES, GROUP_OF, SETTINGS, canonical, value_of
 
+_DEFAULTS = TrainConfig()
 _MOST_NEEDED = ["data", "logdir", "model", "steps", "minutes", "total_bs", "lr", "ranks", "config", "dry_run"]
 _ABOUT = """Train a model, or continue the run in --logdir.
 
@@ -75,7 +76,7 @@ def _as_typed(parsed: Any, argv: Sequence[str]) -> Typed:
 
 
 def _field(name: str) -> tuple[str, Any, Any]:
-    defaults: Any = TrainConfig() if name in SETTINGS else _Extra()
+    defaults: Any = _DEFAULTS if name in SETTINGS else _Extra()
     owner: Any = type(getattr(defaults, GROUP_OF[name]) if name in GROUP_OF else defaults)
     kind, default = str if name == "lr_schedule" else declared(owner)[name], value_of(defaults, name)
     hint = "" if default is None or default in ((), []) else f"(default: {default})"
@@ -124,7 +125,7 @@ def _command() -> type:
     general = [name for name in [*SETTINGS, *declared(_Extra)] if name not in (*GROUP_OF, "model_args")]
     groups = [_group("general", "The run as a whole.", general)]
     for title in dict.fromkeys(GROUP_OF.values()):
-        group = getattr(TrainConfig(), title)
+        group = getattr(_DEFAULTS, title)
         groups.append(_group(title, inspect.getdoc(group), vars(group)))
     namespace = {"__doc__": _ABOUT, "as_typed": _as_typed}
     return dataclasses.make_dataclass("Train", [*map(_field, _MOST_NEEDED), *groups], namespace=namespace)

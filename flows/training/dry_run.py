@@ -40,13 +40,17 @@ def forecast(trainer: Trainer) -> TrainResult:
         "micro-batch": f"{trainer.gradients.size(mine):,}",
         "steps": f"{last:,}" + f", of which {done.step:,} are done" * bool(done.step),
         "epochs": f"{last * config.total_bs / images:.3g}",
-        "disk": f"{size * count / 1e6:,.1f} MB for up to {count:,} checkpoints of {size / 1e6:,.1f} MB",
+        "disk": f"{_bytes(size * count)} for up to {count:,} checkpoints of {_bytes(size)}",
         "time": f"{tqdm.format_interval(seconds)}: {start_up:.0f} s to start and {pace:.3g} s a step "
         f"({config.total_bs / pace:,.1f} images/s); validations and grids come on top",
     }
     summary = "\n".join([f"dry run of {folder.path}", *(f"  {name:<12} {row}" for name, row in rows.items())])
     path = folder.checkpoint(last)
     return TrainResult("planned", "dry_run", last, done.seconds + seconds, path, path, summary=summary)
+
+
+def _bytes(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")
 
 
 def _time_steps(trainer: Trainer) -> tuple[float, float]:

@@ -13,7 +13,6 @@ from flows.errors import FlowsError
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.result import Evaluation
 from flows.evaluation.run import evaluate_run
-from flows.models.code import Code
 from flows.models.model import Model
 from flows.runs.checkpoints import run_id_of
 from flows.runs.folder import RunFolder
@@ -40,7 +39,7 @@ class Launch:
     signals: StopSignals
     transcript: Transcript
     hooks: Sequence[Hook]
-    before_writing: Callable[[], object]
+    before_writing: Callable[[], object] = lambda: None
     """Called on rank 0 once a run has been accepted."""
 
     def run(self, settings: Settings, started: float, built_on: bool = False) -> TrainResult:
@@ -52,7 +51,7 @@ class Launch:
         with contextlib.ExitStack() as stack:
             group.on_chief(lambda: stack.enter_context(folder.claimed()))
             stored = group.on_chief(folder.stored_record)
-            with _short_of_memory():
+            with _short_of_memory(folder if group.is_chief else None):
                 trainer = stack.enter_context(self._assemble(settings, folder, stored, started))
                 if stored and built_on:
                     description.require_same_length(stored, trainer.description)
@@ -154,11 +153,18 @@ class Launch:
 
 
 @contextlib.contextmanager
-def _short_of_memory() -> Iterator[None]:
+def _short_of_memory(folder: RunFolder | None = None) -> Iterator[None]:
+    """Turn running out of memory into advice. It is the one failure at start-up that `folder` records."""
+    exhausted = MemoryError, tf.errors.ResourceExhaustedError
     try:
-        yield
-    except (MemoryError, tf.errors.ResourceExhaustedError) as error:
-        raise FlowsError(
-            "out of memory: lower --micro-batch or --init-bs, drop --no-recompute, or use a smaller model "
-            "(--filters, --blocks)"
-        ) from error
+        try:
+            yield
+        except exhausted as error:
+            raise FlowsError(
+                "out of memory: lower --micro-batch or --init-bs, drop --no-recompute, or use a smaller "
+                "model (--filters, --blocks)"
+            ) from error
+    except FlowsError as error:  # `fitting` gives its own advice
+        if folder and isinstance(error.__context__, exhausted):
+            folder.finish({"state": "failed", "reason": str(error)})
+        raise

@@ -41,7 +41,7 @@ def _table(fields: Any, group: str | None = None, inherited: tuple[Any, ...] = (
     return table
 
 
-SETTINGS = _table(TrainConfig)
+SETTINGS, _DEFAULTS = _table(TrainConfig), TrainConfig()
 GROUP_OF = {name: setting.group for name, setting in SETTINGS.items() if setting.group}
 ALIASES = {"batch_size": "total_bs", "partition": "split"}
 # In Python these may be the thing itself, in place of its name or path.
@@ -131,7 +131,7 @@ def grouped(settings: Settings) -> TrainConfig:
     def within(group: str | None) -> Settings:
         return {name: value for name, value in settings.items() if SETTINGS[name].group == group}
 
-    groups = {name: type(getattr(TrainConfig(), name))(**within(name)) for name in {*GROUP_OF.values()}}
+    groups = {name: type(getattr(_DEFAULTS, name))(**within(name)) for name in {*GROUP_OF.values()}}
     config = TrainConfig(**within(None), **groups)
     check_schedule(config.schedule)
     return config

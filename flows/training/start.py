@@ -46,6 +46,8 @@ class Start:
             valid.verify(stored.state["validated_on"])
         self._load(path, GROUPS)
         state, weights = State.of(stored), self.optimizer.tensor("raw")
+        if valid is not None and stored.state.get("validated_on", {}) is None:
+            state.forget_best()  # nothing says that it was chosen on these images
         require_unedited(self.model, stored, "raw", weights)
         if (
             self.model.code.edited

@@ -228,11 +228,7 @@ class Trainer(contextlib.AbstractContextManager):
         state, limits = self.state, self.config.limits
         if self._signalled:
             return SIGNAL
-        if (
-            limits.target_bpd is not None
-            and state.valid_bpd is not None
-            and state.valid_bpd <= limits.target_bpd
-        ):
+        if limits.target_bpd is not None and (state.valid_bpd or math.inf) <= limits.target_bpd:
             return "target_bpd"
         if limits.patience and state.validations_since_best >= limits.patience:
             return "patience"
@@ -249,9 +245,8 @@ class Trainer(contextlib.AbstractContextManager):
     def _validate_and_save(self) -> None:
         """Do each if it is due, or overdue because the step that it fell on was skipped."""
         state, saved, saving = self.state, self._saved, self.config.saving
-        if _crossed(
-            self.config.monitoring.steps_per_val, state.validated_step or state.first_step, state.step
-        ):
+        validated = state.validated_step or state.first_step
+        if _crossed(self.config.monitoring.steps_per_val, validated, state.step):
             self._validate()
         if (
             state.best_step != saved.best_step

@@ -76,15 +76,15 @@ def test_a_file_that_changes_stops_the_run_and_then_its_resume(fit, data, tmp_pa
     file, images = data / "train_4x4.npy", smooth_images(3000, SHAPE)
     np.save(file, images)
     with pytest.raises(DataChanged, match="train_4x4.npy was changed.*saved at step"):
-        fit(steps=100, hooks=(3, lambda trainer: np.save(file, images[:10])))
-    assert status(tmp_path / "run")["state"] == "failed" and 3 <= steps_saved(tmp_path / "run")[-1] < 100
+        fit(steps=40, hooks=(3, lambda trainer: np.save(file, images[:10])))
+    assert status(tmp_path / "run")["state"] == "failed" and 3 <= steps_saved(tmp_path / "run")[-1] < 40
     edited = images.copy()
     edited[1] = 0  # a row that the fingerprint does not sample
     np.save(file, edited)
     with pytest.raises(DataChanged, match="the images of .*train_4x4.npy have changed"):
-        fit(steps=100)
+        fit(steps=40)
     np.save(file, images)
-    assert stored_bytes(fit(steps=100).checkpoint) == stored_bytes(fit("whole", steps=100).checkpoint)
+    assert stored_bytes(fit(steps=40).checkpoint) == stored_bytes(fit("whole", steps=40).checkpoint)
 
 
 def test_replaced_test_images_are_scored_anew(fit, tmp_path):

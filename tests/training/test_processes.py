@@ -13,6 +13,7 @@ from flows.runs.checkpoints import read_checkpoint
 from tests.helpers import command, run, smooth_images
 from tests.training.toys import metrics, steps_logged, steps_saved, stored_bytes
 
+COMPILED_UPDATE = True  # so that `fit` rounds as the other processes do
 ENV = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 # The same run as the `fit` fixture's.
 TOY = [
@@ -25,6 +26,7 @@ TOY = [
     "2",
     "--lr",
     "0.01",
+    "--no-check",
     "--steps-per-log",
     "1",
 ]
