@@ -77,6 +77,9 @@ def wait_for_all_ranks_to_start(launch: Launch, timeout: float) -> Any:
         foreign = launch.launcher == _OPEN_MPI and mpi.get_vendor()[0] != "Open MPI"
         if foreign and "pmix" not in mpi.Get_library_version().lower():
             raise _mismatch(launch)  # recent MPICH would abort in MPI_Init
+        if "SLURM_STEP_ID" in os.environ and "ch4:ucx ofi" in mpi.Get_library_version():
+            # As in the `mpich` wheel. On UCX, it now and then announces itself in a line too long for srun.
+            os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
         # MPI_Init holds the interpreter lock; only faulthandler's timer can end a wait for a missing rank.
         faulthandler.dump_traceback_later(min(max(timeout, _SHORTEST_WAIT), _LONGEST_WAIT), exit=True, file=2)
         try:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from flows.runs.checkpoints import read_checkpoint
-from tests.distributed.jobs import HOOKS, ROOT, SMALL_RUN, finish, wait_until
+from tests.distributed.jobs import HOOKS, ROOT, SMALL_RUN, finish, scenario, wait_until
 from tests.helpers import command, write_dataset
 
 pytestmark = pytest.mark.slurm
@@ -102,6 +102,12 @@ def test_the_time_limit_requeues_a_run_which_ends_with_the_same_weights(settings
 
     finish(command("train", *settings, "--logdir", tmp_path / "unbroken", ranks=2))
     np.testing.assert_equal(read_checkpoint(job.run).tensors, read_checkpoint(tmp_path / "unbroken").tensors)
+
+
+def test_mpi_starts_with_messages_that_always_fit():
+    """Slurm reads 1,024 bytes. MPICH fills segments of up to that many, before their header."""
+    output = finish(["srun", "--nodes=2", "--mpi=pmi2", *scenario("slow_chief", ranks=1)], PMI_DEBUG="1")
+    assert "cmd=put " in output and "segments=" not in output
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(settings, tmp_path):
