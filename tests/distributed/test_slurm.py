@@ -13,6 +13,7 @@ from tests.distributed.jobs import HOOKS, ROOT, SMALL_RUN, finish, scenario, wai
 from tests.helpers import command, write_dataset
 
 pytestmark = pytest.mark.slurm
+SRUN = ["srun", "--nodes=2", "--mpi=pmi2"]
 
 # Each node claims 4 cores and a GPU that it need not have. A cluster may well set KillOnBadExit.
 CONFIG = """
@@ -100,13 +101,14 @@ def test_the_time_limit_requeues_a_run_which_ends_with_the_same_weights(settings
     assert set(re.findall(r"waiting on (\w)", job.output)) == {"a", "b"}
     assert json.loads((job.run / "status.json").read_text())["state"] == "finished"
 
-    finish(command("train", *settings, "--logdir", tmp_path / "unbroken", ranks=2))
+    # On the same nodes, since a rank's number of cores changes the rounding.
+    finish([*SRUN, *command("train", *settings, "--logdir", tmp_path / "unbroken")])
     np.testing.assert_equal(read_checkpoint(job.run).tensors, read_checkpoint(tmp_path / "unbroken").tensors)
 
 
 def test_mpi_starts_with_messages_that_always_fit():
     """Slurm reads 1,024 bytes. MPICH fills segments of up to that many, before their header."""
-    output = finish(["srun", "--nodes=2", "--mpi=pmi2", *scenario("slow_chief", ranks=1)], PMI_DEBUG="1")
+    output = finish([*SRUN, *scenario("slow_chief", ranks=1)], PMI_DEBUG="1")
     assert "cmd=put " in output and "segments=" not in output
 
 
