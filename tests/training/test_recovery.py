@@ -1,5 +1,6 @@
 """Non-finite steps, damaged checkpoints, full disks and the mirror."""
 
+import json
 import resource
 import shutil
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from flows.backend import tf
 from flows.errors import FlowsError
-from flows.runs.checkpoints import read_checkpoint
+from flows.runs.checkpoints import read_checkpoint, save_checkpoint
 from flows.runs.layout import Run
 from flows.training.gradients import Gradients
 from tests.training.toys import (
@@ -185,6 +186,18 @@ def test_checkpoints_of_another_run_are_neither_continued_nor_overwritten(fit, t
     shutil.copy(theirs, tmp_path / "run/checkpoints")
     with pytest.raises(FlowsError, match="step-00000002.safetensors is not from the run"):
         fit(steps=4)
+
+
+def test_a_run_from_before_runs_had_ids_still_knows_its_mirror(fit, tmp_path):
+    for name in ("run", "other"):
+        stored = read_checkpoint(fit(name, steps=1).checkpoint)
+        del stored.config["run_id"]
+        (tmp_path / name / "config.json").write_text(json.dumps(stored.config))
+        save_checkpoint(tmp_path / name, stored), save_checkpoint(tmp_path / f"{name}-mirror", stored)
+    with pytest.raises(FlowsError, match="another run"):
+        fit(steps=2, mirror=tmp_path / "other-mirror")
+    fit(steps=2, mirror=tmp_path / "run-mirror")
+    assert steps_saved(tmp_path / "run-mirror") == [1, 2]
 
 
 def test_a_lost_run_continues_from_its_mirror(fit, tmp_path):

@@ -117,6 +117,14 @@ def test_a_signal_during_validation_saves_and_the_validation_is_made_up(fit, tmp
     assert steps_logged(tmp_path / "run", "valid_bpd") == [4, 8]
 
 
+def test_a_signal_during_start_up_saves_step_zero(fit, monkeypatch):
+    linear, whole = toys.linear, stored_bytes(fit("whole", steps=2).checkpoint)
+    with monkeypatch.context() as patch:
+        patch.setattr(toys, "linear", lambda spec: (os.kill(os.getpid(), signal.SIGTERM), linear(spec))[1])
+        stopped = fit(steps=2)
+    assert (stopped.state, stopped.step) == ("stopped", 0) and stored_bytes(fit(steps=2).checkpoint) == whole
+
+
 def test_minutes_are_a_total_and_drive_the_schedule(fit, tmp_path):
     settings = {"lr_schedule": "linear", "lr": 0.01, "hooks": pass_ten_minutes}
     result = fit(minutes=60, **settings)
