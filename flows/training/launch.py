@@ -86,10 +86,8 @@ class Launch:
         inherited = group.on_chief(lambda: description.inherited_spec(settings, stored))
         config = configure(settings, inherited)
         code = code_in(settings, check=config.execution.check, edited=config.execution.edited)
-        shape, validated_on = (
-            inherited.shape if inherited else None,
-            stored["images"]["valid"] if stored else None,
-        )
+        shape = inherited.shape if inherited else None
+        validated_on = stored["images"]["valid"] if stored else None
         datasets = open_datasets(config, settings, shape, validated_on)
         spec = description.find_spec(config, code, datasets, inherited)
         run_id = group.broadcast(run_id_of(stored) or uuid.uuid4().hex)

@@ -93,24 +93,22 @@ class Trainer(contextlib.AbstractContextManager):
 
     def take_step(self) -> None:
         """Train on the next batch. If its loss or gradient is not finite, the weights stay as they are."""
-        state, total_bs, positions = self.state, self.config.total_bs, self.batches.positions
+        state, optimizer, positions = self.state, self.optimizer, self.batches.positions
         levels, labels = self.group.on_all(lambda: self.batches[state.step])
         self.lr = self.schedule(state.step + 1, self._time_used(), state.warmup_from)
 
-        for scale in self._loss_scales():
+        for loss_scale in self._loss_scales():  # just one, unless float16 overflows
             gradient, terms = self.gradients(
-                self.optimizer.tensor("raw"), levels, self._seed, state.step, positions, scale, labels
+                optimizer.tensor("raw"), levels, self._seed, state.step, positions, loss_scale, labels
             )
             gradient = self.group.sum(gradient)
-            gradient, norms = self.optimizer.measure(gradient, 1 / (total_bs * scale))
+            gradient, norms = optimizer.measure(gradient, 1 / (self.config.total_bs * loss_scale))
             losses, norms = self._fetch(terms, norms)
             if not np.isfinite(losses).all():  # no loss scale mends that
                 break
             if np.isfinite(norms[0]):
-                self.optimizer.apply(
-                    gradient, norms[0], self.lr, state.optimizer_steps + 1, state.ema_steps + 1
-                )
-                return self._count_update(losses, norms, scale)
+                optimizer.apply(gradient, norms[0], self.lr, state.optimizer_steps + 1, state.ema_steps + 1)
+                return self._count_update(losses, norms, loss_scale)
         return self._count_skip(levels, labels)
 
     def run(self, hooks: Sequence[Hook]) -> str:
@@ -128,9 +126,8 @@ class Trainer(contextlib.AbstractContextManager):
                     for function in due:
                         function(self)
                     self.agree()
-                logged = (
-                    _crossed(every.steps_per_log, self.step - 1, self.step) or self.step == self.last_step
-                )
+                is_last = self.step == self.last_step
+                logged = is_last or _crossed(every.steps_per_log, self.step - 1, self.step)
                 self.monitor.show(self.state, logged)
                 if logged:
                     self._log()

@@ -166,8 +166,11 @@ def test_a_run_of_no_steps_or_no_finite_score_fails(fit, tmp_path):
 
 
 def test_running_out_of_memory_gives_advice_and_a_status(fit, tmp_path):
+    def exhaust(trainer):  # TensorFlow would wait ten seconds for memory before it said so
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+
     with pytest.raises(FlowsError, match="out of memory: lower --micro-batch"):
-        fit(steps=2, hooks=lambda trainer: tf.zeros([2**46]))
+        fit(steps=2, hooks=exhaust)
     with pytest.raises(FlowsError, match="out of memory"):
         fit("early", steps=2, model=lambda spec: np.zeros(2**46))
     assert all("out of memory" in status(tmp_path / name)["reason"] for name in ("run", "early"))
