@@ -93,7 +93,7 @@ class Model(ModelGraphs):
         """All parameters as one vector; `layout` says where each lies."""
         if self._weights is None:
             raise FlowsError("the model has no weights yet: initialize it, or load a checkpoint")
-        return self._weights
+        return tf.convert_to_tensor(self._weights)
 
     def set_weights(self, weights: Any) -> None:
         if tuple(weights.shape) != (self.layout.size,):
@@ -101,6 +101,11 @@ class Model(ModelGraphs):
         self._weights = tf.cast(tf.convert_to_tensor(weights), self.dtype)
         for path, parameter in self.parts.parameters().items():
             parameter.stored = functools.partial(self._parameter, path)
+
+    def follow(self, weights: tf.Variable) -> None:
+        """Use whatever `weights` holds at each call. No copy is kept, which in training would cost memory."""
+        self.set_weights(weights)
+        self._weights = weights
 
     def _parameter(self, path: str) -> tf.Tensor:
         return tf.reshape(self.weights[self.layout.slices[path]], self.layout.shapes[path])

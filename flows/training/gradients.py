@@ -61,6 +61,7 @@ class Gradients:
                 shares = (loss_scale * is_real).astype(weights.dtype.as_numpy_dtype)
                 gradient, terms[number] = self._graph(weights, shares, *(array[rows] for array in inputs))
                 summed = gradient if summed is None else summed + gradient
+                del gradient  # as large as the weights, and the next pass needs the room
             return summed, terms
 
         def at(size: int) -> list[tuple[tf.Tensor, dict[int, tf.Tensor]]]:

@@ -151,7 +151,7 @@ class Trainer(contextlib.AbstractContextManager):
 
     def ema_model(self) -> Model:
         """The model, holding the current average of the weights."""
-        self.model.set_weights(self.optimizer.tensor("ema"))
+        self.model.follow(self.optimizer.vectors["ema"])
         return self.model
 
     def record(self, **values: float) -> None:
@@ -399,6 +399,7 @@ class Trainer(contextlib.AbstractContextManager):
             received = group.broadcast_array(optimizer.array(name) if group.is_chief else None)
             if not group.is_chief:
                 optimizer.vectors[name].assign(received)
+        self.model.follow(optimizer.vectors["ema"])  # in place of its initial weights
 
     def _rewind(self) -> None:
         """Make the folder and the logs end where the run now stands."""

@@ -165,6 +165,16 @@ def test_target_and_hooks_stop_a_run(fit, tmp_path):
     assert list(tmp_path.glob("run/tensorboard/plugins/profile/*/*.xplane.pb"))
 
 
+def test_weights_that_a_hook_has_taken_stay_those_of_their_step(fit):
+    taken = []
+    fit(steps=3, hooks=lambda t: taken.append((t.ema_model().layout, t.ema_model().weights)))
+    layout, weights = taken[0]
+    assert np.array_equal(
+        weights, layout.pack(read_checkpoint(fit("one", steps=1).checkpoint).tensors["ema"])
+    )
+    assert not np.array_equal(weights, taken[2][1])
+
+
 def test_untidy_arrays_at_two_paths_train_like_the_clean_folder(fit, data, tmp_path):
     for split in ("train", "valid"):
         np.save(tmp_path / f"{split}.npy", np.load(data / f"{split}_4x4.npy").transpose(0, 3, 1, 2) / 255)
