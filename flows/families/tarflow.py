@@ -70,9 +70,8 @@ class TransformerAffine(Bijection):
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         height, width, channels = shape
-        self.tokens: tuple[int, int] = height * width, channels
-        classes = context[-1] if context else 0
-        self.network = self.child("net", CausalTransformer(*self.tokens, classes, *self.sizes))
+        self.tokens, classes = (height * width, channels), context[-1] if context else 0
+        self.network = self.child("net", CausalTransformer(height * width, channels, classes, *self.sizes))
         return shape
 
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:

@@ -21,7 +21,7 @@ DESCRIPTION = "assets.extra/flowbits.json"
 _CONTENTS = rf"(saved_model|fingerprint)\.pb|variables(/variables\.[\w-]+)?|assets(\.extra)?|{DESCRIPTION}"
 
 
-def export(model: Model, path: Path, overwrite: bool = False, **guidance: float) -> list[str]:
+def export(model: Model, path: Path, overwrite: bool = False, **guidance: Any) -> list[str]:
     """Write `model` to the folder `path`, and return the names of its functions. `guidance` is `sample`'s."""
 
     def is_ours(entry: Path) -> bool:

@@ -25,7 +25,7 @@ def draw_samples(
     seed: int = 0,
     start: int = 0,
     labels: Any = None,
-    **guidance: float,
+    **guidance: Any,
 ) -> np.ndarray | None:
     """Samples number `start` onwards, uint8 [count, H, W, C], on rank 0; None on the other ranks."""
     mine = group.share(count)
@@ -45,7 +45,7 @@ def write_samples(
     columns: int | None = None,
     label: int | Literal["all"] | None = None,
     overwrite: bool = False,
-    **guidance: float,
+    **guidance: Any,
 ) -> int:
     """Write samples to a .png grid, a .npy file or a folder of PNGs, a chunk at a time. Returns how many."""
     if label == "all":
