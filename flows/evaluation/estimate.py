@@ -12,7 +12,7 @@ in the subset, by priority sampling (Duffield, Lund and Thorup 2007), and weigh 
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import stats
@@ -69,12 +69,13 @@ class Plan:
     seed: int
     estimate: Estimate | None = None
     """The latest; None once the plan is to take every image to K."""
+    _taken: set[int] = field(default_factory=set)
 
     @property
     def draws(self) -> int:
-        """How many the result rests on."""
+        """How many it has asked for."""
         if found := self.estimate:
-            return self.count * found.draws + len(found.subset) * (self.iw_samples - found.draws)
+            return self.count * found.draws + len(self._taken) * (self.iw_samples - found.draws)
         return self.count * self.iw_samples
 
     def __iter__(self) -> Iterator[Request]:
@@ -82,7 +83,8 @@ class Plan:
         while self.tolerance and size < self.count and 2 * draws <= self.iw_samples:
             yield everyone, draws
             with np.errstate(invalid="ignore", over="ignore"):  # a NaN ends the plan, and is reported
-                subset, chances = self._choose(size)
+                subset, chances = self._choose(size, draws)
+            self._taken.update(subset.tolist())
             yield subset, self.iw_samples
             with np.errstate(invalid="ignore", over="ignore"):
                 sampling, noise = self._variances(Estimate(draws, subset, chances))
@@ -98,9 +100,9 @@ class Plan:
         self.estimate = None
         yield everyone, self.iw_samples
 
-    def _choose(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """A subset that holds every smaller one, and the chances of its rows."""
-        spread = np.nan_to_num(pair_gain(self.at(2), self.dims), nan=0, posinf=0)
+    def _choose(self, size: int, draws: int) -> tuple[np.ndarray, np.ndarray]:
+        """A subset and the chances of its rows. It holds every smaller one that these `draws` chose."""
+        spread = np.nan_to_num(pair_gain(self.at(draws), self.dims), nan=0, posinf=0)
         favour = np.maximum(spread, max(spread.mean(), 1e-12))
         turns = seeds.generator(self.seed, "subset").random(self.count) / favour
         order = np.argsort(turns)
