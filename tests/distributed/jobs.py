@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,12 +19,13 @@ from flows.files import write_json
 ROOT = Path(__file__).resolve().parents[2]
 HAS_HOROVOD = importlib.util.find_spec("horovod") is not None
 _HOROVOD = pytest.mark.skipif(not HAS_HOROVOD, reason="run `make test-horovod`")
-ENGINES = ["mpi", "nccl", "tensorflow", pytest.param("horovod", marks=_HOROVOD)]
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in for NCCL needs a C compiler")
+_OTHERS = {"nccl": [needs_compiler], "tensorflow": [], "horovod": [_HOROVOD]}
+ENGINES = ["mpi", *(pytest.param(name, marks=marks) for name, marks in _OTHERS.items())]
 # `make test` takes the first, and `make test-faults` the others.
 ENGINES_FOR_FAULTS = [
     "mpi",
-    *(pytest.param(name, marks=pytest.mark.faults) for name in ("nccl", "tensorflow")),
-    pytest.param("horovod", marks=[pytest.mark.faults, _HOROVOD]),
+    *(pytest.param(name, marks=[*marks, pytest.mark.faults]) for name, marks in _OTHERS.items()),
 ]
 HOOKS = "tests.distributed.scenarios"
 TOY = f"{HOOKS}:toy"

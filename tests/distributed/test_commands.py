@@ -10,7 +10,17 @@ import pytest
 from flows.cli.main import main
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.lock import is_locked
-from tests.distributed.jobs import ENGINES, ENGINES_FOR_FAULTS, HOOKS, SMALL_RUN, TOY, Job, Pair, linux_only
+from tests.distributed.jobs import (
+    ENGINES,
+    ENGINES_FOR_FAULTS,
+    HOOKS,
+    SMALL_RUN,
+    TOY,
+    Job,
+    Pair,
+    linux_only,
+    needs_compiler,
+)
 from tests.helpers import command, smooth_images, write_dataset
 
 pytestmark = linux_only
@@ -99,6 +109,7 @@ def test_each_engine_moves_buffers_exactly(pair, engine):
     "fault, cause",
     [("fail", "ncclCommInitRank failed"), ("hang", "no answer"), ("wrong", "differs from MPI's")],
 )
+@needs_compiler
 def test_an_nccl_that_is_faulty_on_one_rank_gives_way_to_mpi(pair, fault, cause):
     output = pair.call("faulty_nccl", rank_1=[fault])
     assert output.count("NCCL does not work") == output.count(cause) == output.count("ranks, engine mpi") == 1
