@@ -14,7 +14,7 @@ from flows import seeds
 from flows.backend import tf
 from flows.errors import FlowsError
 from flows.nn import scope
-from flows.nn.module import Module, Parameter
+from flows.nn.module import Module, Parameter, Shape, constant
 
 
 class Layout:
@@ -23,14 +23,23 @@ class Layout:
     def __init__(self, module: Module) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.slices: dict[str, slice] = {}
+        self.outputs: dict[str, int] = {}
         self.size = 0
         seen: dict[Parameter, str] = {}
         for path, parameter in module.parameters().items():
             if seen.setdefault(parameter, path) != path:
                 raise FlowsError(f"{path} and {seen[parameter]} are one object: make a layer for each place")
-            self.shapes[path] = parameter.shape
+            self.shapes[path], self.outputs[path] = parameter.shape, parameter.outputs
             self.slices[path] = slice(self.size, self.size + parameter.size)
             self.size += parameter.size
+
+    @staticmethod
+    def of(shapes: Mapping[str, Shape]) -> "Layout":
+        """The layout of arrays that belong to no module."""
+        holder = Module()
+        for path, shape in shapes.items():
+            holder.parameter(path, shape, constant(0))
+        return Layout(holder)
 
     def pack(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         for problem, paths in [

@@ -37,10 +37,13 @@ def constant(value: float) -> Initializer:
 
 
 class Parameter:
-    """A trainable tensor: its shape, how it starts, and a way to its current value."""
+    """A trainable tensor: its shape, how it starts, and a way to its current value.
 
-    def __init__(self, shape: Sequence[int], initializer: Initializer) -> None:
-        self.shape = tuple(shape)
+    `outputs` is the axis that runs over the layer's outputs. AdamP needs to know it.
+    """
+
+    def __init__(self, shape: Sequence[int], initializer: Initializer, outputs: int = -1) -> None:
+        self.shape, self.outputs = tuple(shape), outputs
         self.size = math.prod(self.shape)
         self.initializer = initializer
         self.stored: Callable[[], tf.Tensor] | None = None
@@ -80,8 +83,10 @@ class Module:
     def __init_subclass__(cls) -> None:
         cls.is_unit = cls.is_unit or any(hasattr(value, "reusable") for value in vars(cls).values())
 
-    def parameter(self, name: str, shape: Sequence[int], initializer: Initializer) -> Parameter:
-        self.members[name] = parameter = Parameter(shape, initializer)
+    def parameter(
+        self, name: str, shape: Sequence[int], initializer: Initializer, outputs: int = -1
+    ) -> Parameter:
+        self.members[name] = parameter = Parameter(shape, initializer, outputs)
         return parameter
 
     def child(self, name: str, module: M) -> M:

@@ -15,6 +15,7 @@ from flows.models.code import Code, Named
 from flows.models.model import Model
 from flows.models.probe import disagreement, probe
 from flows.models.sums import in_bits
+from flows.nn.layout import Layout
 from flows.runs.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from flows.runs.layout import Run
 from flows.settings import convert
@@ -73,17 +74,17 @@ def load_shared(
     except FlowsError as error:
         raise FlowsError(f"{stored.path}: {error}") from error
     flat: list[np.ndarray] = []
-    group.on_chief(lambda: flat.append(pack_group(model, on_chief.pop(), weights)))
+    group.on_chief(lambda: flat.append(pack_group(model.layout, on_chief.pop(), weights)))
     model.set_weights(group.broadcast_array(flat.pop() if flat else None))
     group.on_chief(lambda: require_unedited(model, stored, weights, model.weights))
     model.source = stored
     return model, stored
 
 
-def pack_group(model: Model, checkpoint: Checkpoint, group: str) -> np.ndarray:
-    """One group of the checkpoint's tensors as the model's flat vector."""
+def pack_group(layout: Layout, checkpoint: Checkpoint, group: str) -> np.ndarray:
+    """One group of the checkpoint's tensors as a flat vector."""
     try:
-        return model.layout.pack(checkpoint.tensors[group])
+        return layout.pack(checkpoint.tensors[group])
     except FlowsError as error:
         raise FlowsError(f"{checkpoint.path} does not fit the model: {error}") from error
 

@@ -111,16 +111,16 @@ class ScheduleOptions(Checked):
 class OptimizerOptions(Checked):
     """The update."""
 
-    optimizer: Literal["adam", "adamw", "adamax", "adamp"] = "adam"
-    """The update rule."""
-    beta1: Decay = 0.9
+    optimizer: Annotated[Literal["adam", "adamw", "adamax", "adamp", "soap"], BY_PRESET] = "adam"
+    """The update rule. swift takes soap, and other presets their authors'."""
+    beta1: Annotated[Decay, BY_PRESET] = 0.9
     """Decay of the gradient's running mean."""
     beta2: Annotated[Decay, BY_PRESET] = 0.999
     """Decay of its running square."""
     epsilon: AboveZero = 1e-8
     """Added to the update's denominator."""
     weight_decay: Amount = 0.0
-    """Decoupled decay per unit of learning rate, for adamw and adamp."""
+    """Decoupled decay per unit of learning rate, for adamw, adamp and soap."""
     max_grad_norm: Amount = 1.0
     """Clip the gradient, in nats per image, to this global norm; 0 turns clipping off."""
     ema_decay: Annotated[Decay, BY_PRESET] = 0.999

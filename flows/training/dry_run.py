@@ -7,7 +7,6 @@ from tqdm import tqdm
 
 from flows.runs.checkpoints import read_checkpoint
 from flows.training.monitor import peak_memory
-from flows.training.optimizer import GROUPS
 from flows.training.state import State, TrainResult
 from flows.training.trainer import Trainer
 
@@ -30,7 +29,8 @@ def forecast(trainer: Trainer) -> TrainResult:
         0, int(min(by_time, (math.inf if trainer.last_step is None else trainer.last_step) - done.step))
     )
     last, seconds = done.step + steps, start_up + steps * pace
-    size, count = 4 * len(GROUPS) * trainer.model.layout.size, _checkpoints_kept(trainer, steps, seconds)
+    size = 4 * sum(layout.size for layout in trainer.optimizer.layouts.values())
+    count = _checkpoints_kept(trainer, steps, seconds)
     memory, mine = peak_memory(), len(trainer.batches.positions)
     rows = {
         "parameters": f"{trainer.model.layout.size:,}",

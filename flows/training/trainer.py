@@ -32,7 +32,7 @@ from flows.training.config import TrainConfig
 from flows.training.datasets import Datasets
 from flows.training.gradients import Gradients
 from flows.training.monitor import Monitor
-from flows.training.optimizer import GROUPS, Optimizer
+from flows.training.optimizer import WEIGHTS, Optimizer
 from flows.training.schedules import Schedule
 from flows.training.start import Start
 from flows.training.state import LEAST_LOSS_SCALE, State
@@ -71,7 +71,7 @@ class Trainer(contextlib.AbstractContextManager):
         self.last_step = config.last_step(len(images))
         self.schedule = Schedule(config.schedule, self.last_step)
         self.gradients = Gradients(self.model, config.execution.micro_batch, config.execution.recompute)
-        self.optimizer = Optimizer(config.update, self.model.layout.shapes)
+        self.optimizer = Optimizer(config.update, self.model.layout, self.group)
         positions = self.group.share(config.total_bs)
         self.batches = Batches(
             images,
@@ -298,7 +298,7 @@ class Trainer(contextlib.AbstractContextManager):
     def _save(self) -> None:
         """Write a checkpoint, having checked that all ranks still hold the same weights."""
         if self.group.size > 1:
-            hashes = self.group.allgather([zlib.crc32(self.optimizer.array(g).data) for g in ("raw", "ema")])
+            hashes = self.group.allgather([zlib.crc32(self.optimizer.array(g).data) for g in WEIGHTS])
             if drifted := [rank for rank, value in enumerate(hashes) if value != hashes[0]]:
                 raise FlowsError(
                     f"at step {self.step} the weights of rank {drifted[0]} have drifted from rank 0's, so "
@@ -309,17 +309,19 @@ class Trainer(contextlib.AbstractContextManager):
         self._saved = dataclasses.replace(self.state)
 
     def _checkpoint(self) -> Checkpoint:
-        valid = self.datasets.valid
+        valid, optimizer = self.datasets.valid, self.optimizer
         known = {
             "micro_batch": self.gradients.fitted,
             "validated_on": valid and valid.full_identity(),
             "selected_on": None if self.state.best_step is None else self.description["images"]["valid"],
-            "probe": {group: probe(self.model, self.optimizer.tensor(group)) for group in ("raw", "ema")},
+            "probe": {group: probe(self.model, optimizer.tensor(group)) for group in WEIGHTS},
         }
         return Checkpoint(
             spec=self.model.spec,
             step=self.step,
-            tensors={group: self.model.layout.unpack(self.optimizer.array(group)) for group in GROUPS},
+            tensors={
+                name: layout.unpack(optimizer.array(name)) for name, layout in optimizer.layouts.items()
+            },
             data=self.datasets.train.full_identity(),
             config=self.description,
             state=self.state.to_json(self.model.has_bound) | known,
@@ -395,7 +397,7 @@ class Trainer(contextlib.AbstractContextManager):
             lambda: start.resume(self.folder, checkpoints) if checkpoints else start.begin(from_origin)
         )
         self._saved = dataclasses.replace(self.state)
-        for name in GROUPS if group.size > 1 else ():
+        for name in optimizer.vectors if group.size > 1 else ():
             received = group.broadcast_array(optimizer.array(name) if group.is_chief else None)
             if not group.is_chief:
                 optimizer.vectors[name].assign(received)

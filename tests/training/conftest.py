@@ -14,7 +14,9 @@ def data(tmp_path):
 def fit(data, tmp_path, request, monkeypatch):
     """Train a toy in the folder `name`, with no grids or closing evaluation unless asked."""
     if not getattr(request.module, "COMPILED_UPDATE", False):  # compiling it would be a third of a run
-        monkeypatch.setattr("flows.training.optimizer.Graph", lambda function, jit_compile: Graph(function))
+        monkeypatch.setattr(
+            "flows.training.optimizer.Graph", lambda function, jit_compile=False: Graph(function)
+        )
 
     def fit(name="run", **settings):
         quick = {"total_bs": 6, "warmup_steps": 2, "lr": 0.01, "sample_count": 0, "iw_samples": 0}

@@ -5,6 +5,8 @@ import pytest
 
 from flows.backend import tf
 from flows.errors import FlowsError
+from flows.families.swift import Dense
+from flows.nn.layout import Layout
 from flows.training.config import OptimizerOptions
 from flows.training.optimizer import Optimizer
 
@@ -21,7 +23,8 @@ def random(rng):
 
 
 def optimizer_at(weights, **options):
-    optimizer = Optimizer(OptimizerOptions(**options), SHAPES)
+    optimizer = Optimizer(OptimizerOptions(**options), Layout.of(SHAPES))
+    optimizer.reset()
     for group in ("raw", "ema"):
         optimizer.vectors[group].assign(flat(weights))
     return optimizer
@@ -106,6 +109,54 @@ def test_frozen_parts_neither_move_nor_decay_nor_count_in_the_norm():
 
 def test_freezing_nothing_or_everything_is_refused():
     with pytest.raises(FlowsError, match="did you mean 'dequant'"):
-        Optimizer(OptimizerOptions(freeze=("dequnat",)), SHAPES)
+        Optimizer(OptimizerOptions(freeze=("dequnat",)), Layout.of(SHAPES))
     with pytest.raises(FlowsError, match="no parameter to train"):
-        Optimizer(OptimizerOptions(freeze=("dequant", "flow/")), SHAPES)
+        Optimizer(OptimizerOptions(freeze=("dequant", "flow/")), Layout.of(SHAPES))
+
+
+def test_adamp_takes_a_parameters_word_for_its_outputs_and_leaves_biases_alone():
+    layout, rng = Layout(Dense(50, 4)), np.random.default_rng(5)
+    w, g = ({path: rng.normal(size=shape) for path, shape in layout.shapes.items()} for _ in range(2))
+    g = {"W": reject(g["W"], w["W"], 1), "b": reject(g["b"], w["b"], None)}
+    optimizer = Optimizer(OptimizerOptions(optimizer="adamp", max_grad_norm=0), layout)
+    optimizer.vectors["raw"].assign(layout.pack(w))
+    update(optimizer, tf.constant(layout.pack(g), tf.float32), 1.0, LR, 1, 1)
+    expected = {"W": w["W"] - LR * reject(np.sign(g["W"]), w["W"], 1), "b": w["b"] - LR * np.sign(g["b"])}
+    np.testing.assert_allclose(optimizer.array("raw"), layout.pack(expected), atol=1e-5)
+
+
+def along(x, matrices):
+    """Each axis of `x` times its matrix."""
+    for axis, matrix in matrices.items():
+        x = np.moveaxis(np.tensordot(x, matrix, (axis, 0)), -1, axis)
+    return x
+
+
+@pytest.mark.parametrize("longest", [1024, 4, 1])
+def test_soap_is_adam_in_the_eigenbasis_of_each_axis_that_is_short_enough(longest, monkeypatch):
+    """The mean is kept in the weights' own basis here, as in the paper. With no short axis, this is Adam."""
+    monkeypatch.setattr("flows.training.soap.LONGEST_AXIS", longest)
+    rng, b1, b2, eps = np.random.default_rng(0), 0.8, 0.95, 1e-3
+    w = random(rng)
+    options = {"beta1": b1, "beta2": b2, "epsilon": eps, "max_grad_norm": 0, "weight_decay": 0.3}
+    optimizer = optimizer_at(w, optimizer="soap", **options)
+    bases = {
+        k: {i: np.eye(n) for i, n in enumerate(s) if len(s) > 1 and n <= longest} for k, s in SHAPES.items()
+    }
+    covariances = {k: dict.fromkeys(bases[k], 0.0) for k in w}
+    m, v = dict.fromkeys(w, 0.0), dict.fromkeys(w, 0.0)
+    for t in range(13, 36):  # from 13, so that no basis comes from a covariance with repeated eigenvalues
+        g = random(rng)
+        update(optimizer, tf.constant(flat(g)), 1.0, LR, t, t)
+        for k, basis in bases.items():
+            m[k] = b1 * m[k] + (1 - b1) * g[k]
+            v[k] = b2 * v[k] + (1 - b2) * along(g[k], basis) ** 2
+            p = along(m[k], basis) / (1 - b1**t) / (np.sqrt(v[k] / (1 - b2**t)) + eps)
+            w[k] = w[k] * (1 - LR * 0.3) - LR * along(p, {i: q.T for i, q in basis.items()})
+            for i in basis:
+                rows = np.moveaxis(g[k], i, 0).reshape(SHAPES[k][i], -1)
+                covariances[k][i] = b2 * covariances[k][i] + (1 - b2) * rows @ rows.T
+            if t % 16 == 0:
+                bases[k] = {i: np.linalg.eigh(covariances[k][i])[1] for i in basis}
+                v[k] = along(v[k], {i: (basis[i].T @ bases[k][i]) ** 2 for i in basis})
+        np.testing.assert_allclose(optimizer.array("raw"), flat(w), atol=5e-5)

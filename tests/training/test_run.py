@@ -196,3 +196,15 @@ def test_float16_lowers_its_loss_scale_rather_than_skip(fit, tmp_path):
     lines, unscaled = metrics(tmp_path / "run"), metrics(tmp_path / "unscaled")
     assert len(lines) == 3 and lines[-1]["skipped"] == 0 and 2**12 <= lines[-1]["loss_scale"] <= 2**15
     assert [x["grad_norm"] for x in lines] == pytest.approx([x["grad_norm"] for x in unscaled], rel=1e-3)
+
+
+def test_soap_resumes_bit_for_bit_between_two_renewals_of_its_bases(fit, tmp_path):
+    fit("whole", steps=18, optimizer="soap")
+    fit("parts", steps=11, optimizer="soap")
+    fit("parts", steps=18, optimizer="soap")
+    assert stored_bytes(tmp_path / "whole") == stored_bytes(tmp_path / "parts")
+    *_, basis = read_checkpoint(tmp_path / "whole").tensors["optimizer/basis"].values()
+    assert (
+        np.allclose(basis @ basis.T, np.eye(len(basis)), atol=1e-5)
+        and np.abs(basis - np.eye(len(basis))).max() > 0.1
+    )
