@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu [--presets NAME ...] [--counts module:function]
 
-Each preset trains for two steps on random images, then validates and draws a grid, in a process of its own.
+Each preset trains for three steps on random images, then validates and draws a grid, in a process of its own.
 """
 
 import json
@@ -37,7 +37,7 @@ def measure(name: str, counter: str | None) -> dict[str, Any]:
     found: dict[str, Any] = {}
 
     def after_step(trainer: Any) -> None:
-        """Step 1's figures include the start, and are replaced by step 2's."""
+        """The last step's figures stand, since earlier ones include the search for a micro-batch."""
         batch, gradients = trainer.config.total_bs, trainer.gradients
         *_, traced = gradients._graph._traced.values()
         calls = sum("_XlaMustCompile" in op.node_def.attr for op in traced.graph.get_operations())
@@ -50,7 +50,7 @@ def measure(name: str, counter: str | None) -> dict[str, Any]:
         for split, count in ("train", 512), ("valid", 256):
             images = np.random.default_rng(count).integers(256, size=(count, *shape), dtype=np.uint8)
             np.save(f"{folder}/{split}_{shape[0]}x{shape[1]}.npy", images)
-        flows.train(model=name, data=folder, logdir=f"{folder}/run", steps=2, iw_samples=0, hooks=after_step)
+        flows.train(model=name, data=folder, logdir=f"{folder}/run", steps=3, iw_samples=0, hooks=after_step)
     return found | {"peak GB": round(tf.config.experimental.get_memory_info("GPU:0")["peak"] / 1e9, 1)}
 
 

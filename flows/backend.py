@@ -144,6 +144,19 @@ def on_gpu() -> bool:
         return bool(tf.config.get_visible_devices("GPU"))
 
 
+def free_bytes() -> int:
+    """What TensorFlow may still allocate on the first GPU."""
+    return _limit_bytes() - tf.config.experimental.get_memory_info("GPU:0")["current"]
+
+
+@functools.cache
+def _limit_bytes() -> int:
+    from tensorflow.python.eager.context import context
+
+    with tf.compat.v1.Session(graph=tf.Graph(), config=context().config) as session:  # nothing else tells
+        return next(d.memory_limit_bytes for d in session.list_devices() if d.device_type == "GPU")
+
+
 def workers() -> int:
     """How many micro-batches run side by side."""
     configure()

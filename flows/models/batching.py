@@ -12,6 +12,7 @@ import numpy as np
 from flows import backend
 from flows.backend import as_traced, parallel_map, tf
 from flows.errors import FlowsError
+from flows.nn.memory import peak_bytes
 
 log = logging.getLogger("flows")
 T = TypeVar("T")
@@ -21,7 +22,7 @@ class Graph:
     """`function` traced once for each set of input shapes. Safe to call from several threads."""
 
     def __init__(self, function: Callable[..., Any], jit_compile: bool = False, tf32: bool = False) -> None:
-        self._tf32 = tf32
+        self._tf32, self._is_one_program = tf32, jit_compile
         self._function = tf.function(function, autograph=False, jit_compile=jit_compile)
         self._traced: dict[Any, Any] = {}
         self._lock = threading.Lock()
@@ -32,8 +33,15 @@ class Graph:
         with as_traced(), backend.tf32(self._tf32):
             with self._lock:
                 if key not in self._traced:
-                    self._traced[key] = self._function.get_concrete_function(*tensors)
+                    self._traced[key] = self._trace(tensors)
             return self._traced[key](*tensors)
+
+    def _trace(self, tensors: list[tf.Tensor]) -> Any:
+        """What cannot fit is not tried: an XLA program that runs out of memory does not free all of it."""
+        traced = self._function.get_concrete_function(*tensors)
+        if backend.on_gpu() and not self._is_one_program and peak_bytes(traced.graph) > backend.free_bytes():
+            raise tf.errors.ResourceExhaustedError(None, None, "its results alone exceed the free memory")
+        return traced
 
 
 def fitting(run: Callable[[int], T], size: int) -> tuple[T, int]:
