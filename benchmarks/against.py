@@ -23,7 +23,7 @@ import tyro
 ROOT = Path(__file__).resolve().parents[1]
 MODELS: dict[str, dict[str, Any]] = {
     "benchmark model": dict(model="flowpp-cifar10", filters=32, blocks=2, components=8, dropout_p=0, steps=5),
-    "swift": dict(model="swift", total_bs=8, steps=150),
+    "flowpp-cifar10": dict(model="flowpp-cifar10", total_bs=8, init_bs=8, steps=3),
 }
 
 
@@ -33,6 +33,7 @@ class Flags:
     data: Path
     """A folder with train_32x32.npy and valid_32x32.npy."""
     pairs: int = 3
+    models: tuple[str, ...] = tuple(MODELS)
 
 
 def measure(name: str, data: str, started: float) -> dict[str, float]:
@@ -47,12 +48,13 @@ def measure(name: str, data: str, started: float) -> dict[str, float]:
 
     settings, ends = dict(total_bs=32, valid_limit=0, sample_count=0, iw_samples=0) | MODELS[name], []
     flows.train(data=data, logdir="run", hooks=lambda _: ends.append(time.time()), **settings)
-    model, images = flows.load("run"), np.load(Path(data, "valid_32x32.npy"))[:64]
+    count = 2 * settings["total_bs"]
+    model, images = flows.load("run"), np.load(Path(data, "valid_32x32.npy"))[:count]
     return {
         "first step, s": ends[0] - started,
         "training": settings["total_bs"] / float(np.median(np.diff(ends))),
-        "log w": rate(lambda: model.log_weight(images), len(images)),
-        "sampling": rate(lambda: model.sample(64), 64),
+        "log w": rate(lambda: model.log_weight(images), count),
+        "sampling": rate(lambda: model.sample(count), count),
     }
 
 
@@ -70,15 +72,14 @@ def run(tree: Path, name: str, data: Path) -> dict[str, float]:
 
 
 def main(flags: Flags) -> None:
-    print(
-        f"| | {flags.revision} | this tree | ratio, median of {flags.pairs} pairs | range |\n|---|---|---|---|---|"
-    )
+    print(f"| | {flags.revision} | this tree | ratio, median of {flags.pairs} pairs | range |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.run(
             ["git", "archive", flags.revision], cwd=ROOT, stdout=subprocess.PIPE, check=True
         )
         subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
-        for name in MODELS:
+        for name in flags.models:
             pairs = [[run(tree, name, flags.data) for tree in (Path(old), ROOT)] for _ in range(flags.pairs)]
             for figure in pairs[0][0]:
                 before, now = ([pair[side][figure] for pair in pairs] for side in (0, 1))

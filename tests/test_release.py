@@ -91,3 +91,11 @@ def test_a_result_opens_and_comes_out_again(tmp_path):
         out = tmp_path / f"{old}-difference.json"
         assert main(["compare", str(folder / old), str(folder / "again.json"), "--json", str(out)]) == 0
         assert json.loads(out.read_text())["difference"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_run_that_starts_from_an_old_swift_keeps_its_edition(tmp_path):
+    old = STORED / "format-1-run" / "checkpoints" / "step-00000006.safetensors"
+    quick = dict(steps=0, valid_limit=0, sample_count=0, iw_samples=0)
+    model = flows.load(flows.train(data=DATA, logdir=tmp_path, init_from=old, **quick).checkpoint)
+    assert model.spec == flows.load(old).spec and np.array_equal(model.weights, flows.load(old).weights)
+    assert json.loads((tmp_path / "config.json").read_text())["optimizer"] == "adam"

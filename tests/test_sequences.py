@@ -85,7 +85,7 @@ class World:
         return [Path(TRAIN), Path(VALID), Path("notes.json"), *records, *checkpoints]
 
     def command(self, line, run, data=VALID, owned=False):
-        """Run `flows LINE`, now and then with a kill. Only training may change the files of its `owned` run."""
+        """Run `flows LINE`, at times with a kill. Only training may change the files of its `owned` run."""
         before = {path: path.read_bytes() for path in self.precious()}
         weights = {path: read_checkpoint(path, ["raw"]).tensors for path in Run(run).checkpoints()}
         killed = self.rng.random() < 0.2

@@ -18,9 +18,11 @@ class Demo:
         from flows.data.photos import write_demo_data
         from flows.distributed import EXIT_STOPPED
         from flows.using.grids import write_grid
+        from flows.using.outputs import check_images
 
         data, run, grid = self.out / "data", self.out / "run", self.out / "samples.png"
         write_demo_data(data)
+        check_images(grid, (64, 32, 32, 3))
         if (
             flows.train(data=data, logdir=run, steps=self.steps, sample_count=0, iw_samples=0).state
             == "stopped"

@@ -17,7 +17,7 @@ from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError, unknown
 from flows.gate import Output, guard
 from flows.models.registry import presets, resolve_spec
-from flows.runs.checkpoints import find_checkpoint, read_checkpoint
+from flows.runs.checkpoints import bundled, find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
 from flows.training.settings import training_facts
 
@@ -53,7 +53,12 @@ class Info:
 
 def _describe(what: str | None, arrays: ArrayOptions) -> Facts:
     if what is None:
-        return {name: preset.summary for name, preset in presets().items()}
+        trained = dict.fromkeys(
+            bundled(), "a trained model that comes with the package: use it as a checkpoint"
+        )
+        return {name: preset.summary for name, preset in presets().items()} | trained
+    if what in bundled():
+        return _run(Path(what))
     path, may_be_preset = Path(what), what.replace("-", "").isalnum()  # listing the presets loads TensorFlow
     if may_be_preset and what in presets():
         return _preset(what, arrays)

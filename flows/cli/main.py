@@ -27,6 +27,7 @@ COMMANDS = {
     "encode": ("using:Encode", "images to latents"),
     "decode": ("using:Decode", "latents to images"),
     "interpolate": ("using:Interpolate", "a grid that walks from one image to another"),
+    "heatmap": ("using:Heatmap", "where images surprise a model, pixel by pixel"),
     "ood": ("evaluation:Ood", "how well a model tells two sets of images apart"),
     "export": ("using:Export", "a SavedModel that runs without this package"),
     "import": ("importing:Import", "convert a checkpoint of the Flow++, VFlow, Glow or TarFlow programs"),

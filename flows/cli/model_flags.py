@@ -14,7 +14,7 @@ from flows.settings import Checked
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags(Checked):
     checkpoint: tyro.conf.Positional[Path]
-    """A checkpoint file, a run folder (its newest checkpoint), or the output of `flows import`."""
+    """A checkpoint file, a run folder (its newest checkpoint), an import's folder, or swift-cifar10."""
     weights: Literal["ema", "raw"] = "ema"
     """The moving average of the weights, or the last ones."""
     model: str | None = None

@@ -1,4 +1,4 @@
-"""`flows sample`, `encode`, `decode`, `interpolate` and `export`."""
+"""`flows sample`, `encode`, `decode`, `interpolate`, `heatmap` and `export`."""
 
 import logging
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ import tyro
 from annotated_types import Interval
 
 from flows.cli.model_flags import DataFlags, ModelFlags
+from flows.data.options import ArrayOptions
 from flows.distributed import ClusterOptions, job
 from flows.errors import FlowsError
 from flows.settings import Amount, Count, Positive, Seed, convert
@@ -54,17 +55,21 @@ class Sample(SamplingFlags, ModelFlags):
     """Keys the noise, together with each sample's number."""
     columns: Positive | None = None
     """Images per row of a grid; by default it is square."""
+    size: Annotated[str | None, tyro.conf.arg(metavar="HxW")] = None
+    """Draw images of another size, with a model whose weights do not depend on it."""
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
 
     def execute(self) -> int:
         label: Any = self.label
         if label not in (None, "all"):
             label = convert("--label, unless it is all,", label, Count, parse=True)
+        size = ArrayOptions(size=self.size).wanted_size
         with job(self.cluster) as group:
             from flows.runs.load import load_shared
             from flows.using.sampling import write_samples
 
             model, _ = load_shared(group, self.checkpoint, self.weights, self.code)
+            model = model.at_size(*size) if size else model
             asked = self.count, self.temperature, self.seed, self.columns, label, self.overwrite
             count = write_samples(model, group, self.out, *asked, **self.guided)
             if group.is_chief:
@@ -85,11 +90,13 @@ class Encode(LatentFlags, DataFlags, ModelFlags):
 
     def execute(self) -> int:
         from flows.runs.load import load
-        from flows.using.inputs import first_rows, open_for
+        from flows.using.inputs import first_rows, fitted
         from flows.using.latents import encode_file
 
-        model = load(self.checkpoint, self.weights, self.code)
-        images = first_rows(open_for(model.spec, self.data, self.split, self.arrays), self.limit)
+        model, images = fitted(
+            load(self.checkpoint, self.weights, self.code), self.data, self.split, self.arrays
+        )
+        images = first_rows(images, self.limit)
         if inexact := encode_file(model, images, self.out, self.seed, self.label, self.overwrite):
             message = "%d images, the first in row %d, will not decode to their exact pixels"
             logging.getLogger("flows").warning(message, len(inexact), inexact[0])
@@ -107,13 +114,16 @@ class Decode(LatentFlags, ModelFlags):
     """A .png grid, a .npy array of uint8 [N, H, W, C], or a new folder for one PNG per image."""
     columns: Positive | None = None
     """Images per row of a grid; by default it is square."""
+    size: Annotated[str | None, tyro.conf.arg(metavar="HxW")] = None
+    """The size of the images that were encoded, if it is not the model's own."""
 
     def execute(self) -> int:
         from flows.runs.load import load
         from flows.using.latents import decode_file, open_latents
 
-        latents = open_latents(self.latents)
+        latents, size = open_latents(self.latents), ArrayOptions(size=self.size).wanted_size
         model = load(self.checkpoint, self.weights, self.code)
+        model = model.at_size(*size) if size else model
         decode_file(model, latents, self.latents, self.out, self.columns, self.label, self.overwrite)
         print(f"wrote {len(latents)} images to {self.out}")
         return 0
@@ -136,14 +146,36 @@ class Interpolate(LatentFlags, DataFlags, ModelFlags):
         if not self.pairs or len(self.pairs) % 2:
             raise FlowsError("--pairs takes two rows for each walk, such as --pairs 0 1 7 12")
         from flows.runs.load import load
-        from flows.using.inputs import open_for
+        from flows.using.inputs import fitted
         from flows.using.latents import write_walks
 
-        model = load(self.checkpoint, self.weights, self.code)
-        images = open_for(model.spec, self.data, self.split, self.arrays)
+        model, images = fitted(
+            load(self.checkpoint, self.weights, self.code), self.data, self.split, self.arrays
+        )
         pairs = list(zip(self.pairs[::2], self.pairs[1::2], strict=True))
         write_walks(model, images, pairs, self.out, self.steps, self.seed, self.label, self.overwrite)
         print(f"wrote {len(pairs)} x {self.steps} images to {self.out}")
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heatmap(LatentFlags, DataFlags, ModelFlags):
+    """Show where images surprise a model: the bits that each pixel costs. The model must be a swift."""
+
+    out: Path
+    """A .png with each image beside its map, or a .npy array of bits, float32 [N, H, W, C]."""
+    limit: Positive | None = None
+    """Only the first rows of the data. Default: 32 for a .png, and all for a .npy."""
+
+    def execute(self) -> int:
+        from flows.runs.load import load
+        from flows.using.heatmap import write_heatmap
+        from flows.using.inputs import fitted
+
+        model, images = fitted(
+            load(self.checkpoint, self.weights, self.code), self.data, self.split, self.arrays
+        )
+        print(write_heatmap(model, images, self.out, self.limit, self.label, self.overwrite))
         return 0
 
 

@@ -232,14 +232,23 @@ class ImageSet:
 
 
 def open_images(
-    path: PathLike, split: Split, options: ArrayOptions = _DEFAULTS, shape: Shape | None = None
+    path: PathLike,
+    split: Split,
+    options: ArrayOptions = _DEFAULTS,
+    shape: Shape | None = None,
+    any_size: bool = False,
 ) -> ImageSet:
-    """Open one file, or the file of `split` in a folder. `shape` is the model's, if there is one yet."""
+    """Open one file, or the file of `split` in a folder. `shape` is the model's, if there is one yet.
+
+    With `any_size` that shape only chooses among a folder's files.
+    """
     path, size = Path(path), options.wanted_size
     reason = f"--dataset {options.dataset}" if options.dataset else f"--size {options.size}"
     if path.is_dir():
         wanted = size or (shape and (shape[0], shape[1]))
         file = splits.find_file(path, split, wanted)
+        if file is None and any_size and not size:
+            file = splits.find_file(path, split, None)
         if file is None:
             raise splits.missing(path, split, wanted)
         path = file.path
@@ -250,7 +259,7 @@ def open_images(
     array, key = open_array(path, split, options.array_key)
     images = ImageSet(array, options, path, key=key)
     found = f"{path} holds {show_shape(images.shape)} images"
-    if shape and images.shape != tuple(shape):
+    if shape and not any_size and images.shape != tuple(shape):
         raise FlowsError(
             f"{found}, but the model takes {show_shape(shape)}: convert them with `flows prepare` "
             "(--size, --channels)"

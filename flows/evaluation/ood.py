@@ -17,7 +17,7 @@ import cv2
 import numpy as np
 from scipy import stats
 
-from flows.data.options import Split
+from flows.data.options import Split, show_shape
 from flows.data.store import ArrayOptions, ImageSet
 from flows.distributed import Group, job
 from flows.errors import FlowsError
@@ -108,22 +108,29 @@ def tell_apart(
     (model, stored), second = loaded[0], loaded[1][0] if loaded[1:] else None
     for each, _ in loaded:
         each.require_bound()
-    if second and (second.shape, second.levels) != (model.shape, model.levels):
+    if second and second.levels != model.levels:
         raise FlowsError(
-            f"--reference takes {second.spec.bits}-bit images of shape {second.shape}, but the model "
-            f"takes {model.spec.bits}-bit ones of shape {model.shape}: a ratio needs the same in both"
+            f"--reference takes {second.spec.bits}-bit images, but the model takes {model.spec.bits}-bit "
+            "ones: a ratio needs the same in both"
         )
-    sets = {
-        name: first_rows(open_for(model.spec, source, options.split, options.arrays), options.limit)
-        for name, source in sources.items()
-    }
+    sets = {}
+    for name, source in sources.items():  # the first settles the size
+        sets[name] = first_rows(open_for(model.spec, source, options.split, options.arrays), options.limit)
+        if sets[name].shape != sets["data"].shape:
+            found, wanted = show_shape(sets[name].shape), show_shape(sets["data"].shape)
+            raise FlowsError(f"--other holds {found} images and --data {wanted}: prepare both alike")
+        model = model.for_shape(sets[name].shape)
+    try:
+        second = second and second.for_shape(model.shape)
+    except FlowsError as error:
+        raise FlowsError(f"--reference: {error}") from error
     inputs = [*(described.path for _, described in loaded), *(images.path for images in sets.values())]
     outputs = [
         Output("--json", options.json, lambda path: "reference_weights_hash" in (read_json(path) or {})),
         Output("--per-image", options.per_image, _is_table_of_scores),
     ]
     group.on_chief(lambda: guard(outputs, inputs, options.overwrite))
-    for each, _ in loaded:
+    for each in filter(None, [model, second]):
         each.check()
     seen, warnings = group.on_chief(lambda: leak_findings(stored, sets["data"]))
     audit: dict[str, Any] = {
@@ -132,6 +139,8 @@ def tell_apart(
         "weights_hash": model.weights_hash(),
         "reference_weights_hash": second.weights_hash() if second else None,
         **{name: images.identity() for name, images in sets.items()},
+        "image_shape": list(model.shape),
+        "trained_shape": list(stored.spec.shape),
         "checked": model.checked,
         "likelihood": "p(x)",  # foreign images have no labels
         **seen,

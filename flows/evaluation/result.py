@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from flows.data.options import show_shape
 from flows.data.provenance import alteration
 from flows.errors import FlowsError
 from flows.evaluation.estimate import CONFIDENCE, Estimate
@@ -252,6 +253,9 @@ def remarks(fields: Mapping[str, Any]) -> list[str]:
         ]
     if fields.get("exact"):
         lines.append("exact: one draw of each image gives the figure for every K")
+    if fields.get("trained_shape") != fields.get("image_shape"):
+        trained, scored = (show_shape(fields[name][:2]) for name in ("trained_shape", "image_shape"))
+        lines.append(f"these images are {scored}, and the model was trained on {trained}")
     if altered := alteration(fields["data"]):
         lines.append(f"{altered}, so it compares only with figures on data prepared alike")
     if arguments := fields["model"].get("model_args"):

@@ -27,7 +27,7 @@ from flows.models.model import Model
 from flows.models.sums import milestones
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
-from flows.using.inputs import Data, first_rows, open_for
+from flows.using.inputs import Data, first_rows, fitted
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -114,7 +114,7 @@ class EvaluationJob:
         labels: Any = None,
     ) -> None:
         model.require_bound()
-        whole = open_for(model.spec, data, options.split, options.arrays)
+        model, whole = fitted(model, data, options.split, options.arrays)
         group.on_chief(lambda: guard(result_outputs(options), [stored.path, whole.path], options.overwrite))
         self._group, self._stored, self.options = group, stored, options
         images = first_rows(whole, options.limit)
@@ -149,6 +149,8 @@ class EvaluationJob:
             "weights": weights if stored.path else "given",
             "step": stored.step,
             "checkpoint": stored.path and str(stored.path.absolute()),
+            "image_shape": list(model.shape),
+            "trained_shape": list(stored.spec.shape),
             "parameters": model.layout.size,
             "training": stored.config and {"seconds": stored.state.get("seconds"), "config": stored.config},
             "data": whole.identity(),

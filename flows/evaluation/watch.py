@@ -19,7 +19,7 @@ from flows.evaluation.run import EvaluationJob, Stopped
 from flows.evaluation.saved import read_evaluation, result_outputs
 from flows.files import read_json, write_json
 from flows.gate import guard
-from flows.runs.checkpoints import read_checkpoint
+from flows.runs.checkpoints import bundled, read_checkpoint
 from flows.runs.events import EventWriter
 from flows.runs.layout import Run
 from flows.runs.load import Constructor, load_shared
@@ -81,7 +81,7 @@ def watch(
     Rank 0 calls `on_result` with each result. The files named in `options` hold the newest one. A checkpoint
     whose bound is not finite does not end the watch, since a run may recover, but it makes it fail at last.
     """
-    if run.is_file():
+    if run.is_file() or (str(run) in bundled() and not run.exists()):
         raise FlowsError(f"--watch needs a run folder, and {run} is a file")
     if not data.exists():
         open_images(data, options.split)  # says so now, not when the first checkpoint comes

@@ -8,6 +8,7 @@ from [0, L)^D to R^D, differentiable off the cubes' faces, with a triangular Jac
 Inside the network tensors are [features, pixels], so that every elementwise step runs along long rows.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,9 +35,8 @@ from flows.nn.views import Offsets, View, Wavefront, WholeImages
 def construct(spec: ModelSpec) -> Parts:
     """The layer works on the raw values. With a logistic base, it leaks no probability."""
     assert spec.filters and spec.blocks and spec.components
-    flow: Bijection = PixelAutoregressive(
-        spec.levels, spec.filters, spec.blocks, spec.components, spec.dropout_p or 0.0
-    )
+    sizes = (spec.filters, spec.blocks, spec.components, spec.dropout_p or 0.0)
+    flow: Bijection = PixelAutoregressive(spec.levels, *sizes, edition=spec.edition or 1)
     if spec.extra_dims:  # the pixels are modelled given the extra channels
         flow = Chain(
             split=Channels(spec.shape[-1]),
@@ -114,9 +114,12 @@ class _BinnedMixture:
 class PixelAutoregressive(Bijection):
     """y = logit F(v | the levels of earlier pixels and channels), for v in [0, levels)."""
 
-    def __init__(self, levels: int, width: int, blocks: int, components: int, dropout_p: float = 0.0) -> None:
+    def __init__(
+        self, levels: int, width: int, blocks: int, components: int, dropout_p: float = 0.0, edition: int = 2
+    ) -> None:
         super().__init__()
         self.levels, self.sizes = levels, (width, blocks, components, dropout_p)
+        self.make_network = FirstNetwork if edition == 1 else PixelNetwork
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         kernel = 1 if context and context[:2] != shape[:2] else 3  # a label has no neighbours
@@ -124,7 +127,7 @@ class PixelAutoregressive(Bijection):
             self.child("context", Linear(context[-1], CONTEXT_FEATURES, kernel)) if context else None
         )
         extra = CONTEXT_FEATURES if context else 0
-        self.network = self.child("net", PixelNetwork(shape[-1], self.levels, extra, *self.sizes))
+        self.network = self.child("net", self.make_network(shape[-1], self.levels, extra, *self.sizes))
         return shape
 
     def _extra(self, x: tf.Tensor, context: Context) -> tf.Tensor:
@@ -132,20 +135,26 @@ class PixelAutoregressive(Bijection):
         assert self.context
         return self.context(context) + tf.zeros_like(x[..., :1])
 
-    @reusable
-    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
-        def features_first(images: tf.Tensor) -> tf.Tensor:
-            return tf.transpose(tf.reshape(images, [-1, images.shape[-1]]))
-
-        values = features_first(x)
-        pixels = tf.stop_gradient(tf.floor(values))
-        extra = features_first(self._extra(x, context)) if self.context else None
-        summary = self.network.summarize(WholeImages(x), pixels, extra)
+    def _mixtures(self, x: tf.Tensor, context: Context) -> tuple[_BinnedMixture, tf.Tensor]:
+        """Every value's distribution given the earlier ones, and its level, [C, P]."""
+        pixels = tf.stop_gradient(tf.floor(_features_first(x)))
+        extra = _features_first(self._extra(x, context)) if self.context else None
+        summary = self.network.summarize(WholeImages(x), self.network.colours(pixels), extra)
         channels = tf.unstack(pixels)
         mixtures = [self.network.mixture(summary, channels[:c]) for c in range(len(channels))]
         logits, means, log_scales = (tf.stack(part, 1) for part in zip(*mixtures, strict=True))
-        mixture = _BinnedMixture(logits, means, log_scales, self.levels)
-        y, log_slope = mixture.apply(pixels, values - pixels)
+        return _BinnedMixture(logits, means, log_scales, self.levels), pixels
+
+    @reusable
+    def log_masses(self, x: tf.Tensor, context: Context = None) -> tf.Tensor:
+        """log P of each value's level given the earlier ones, [N, H, W, C]."""
+        mixture, pixels = self._mixtures(x, context)
+        return tf.reshape(tf.transpose(tf.math.log(mixture.masses(pixels)[1])), [-1, *x.shape[1:]])
+
+    @reusable
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        mixture, pixels = self._mixtures(x, context)
+        y, log_slope = mixture.apply(pixels, _features_first(x) - pixels)
         logdet = total(tf.reshape(tf.reduce_sum(log_slope, 0), [-1, *x.shape[1:3]]))
         return tf.reshape(tf.transpose(y), [-1, *x.shape[1:]]), logdet
 
@@ -153,7 +162,7 @@ class PixelAutoregressive(Bijection):
     def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
         """Wavefront by wavefront: the pixels of one do not depend on each other."""
         _, height, width, channels = y.shape
-        sizes = self.network.memories() | {"pixels": channels, "fractions": channels, "log_slopes": channels}
+        sizes = self.network.memories() | dict.fromkeys(["values", "log_slopes"], channels)
         memory = {"y": Wavefront.to_memory(y)}
         for name, features in sizes.items():
             memory[name] = tf.zeros([height * width + 2, features, tf.shape(y)[0]], y.dtype)
@@ -163,23 +172,29 @@ class PixelAutoregressive(Bijection):
         def advance(number: tf.Tensor, memory: dict[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
             view = Wavefront(number, SKEW, height, width, memory)
             summary = self.network.summarize(view, None, view.read("extra") if self.context else None)
-            found: dict[str, list[tf.Tensor]] = {"pixels": [], "fractions": [], "log_slopes": []}
+            levels: list[tf.Tensor] = []
+            values, log_slopes = [], []
             for target in tf.unstack(view.read("y")):
-                mixture = _BinnedMixture(*self.network.mixture(summary, found["pixels"]), self.levels)
+                mixture = _BinnedMixture(*self.network.mixture(summary, levels), self.levels)
                 level, fraction = mixture.undo(target)
-                found["pixels"].append(level)
-                found["fractions"].append(fraction)
-                found["log_slopes"].append(mixture.apply(level, fraction)[1])
-            for name, rows in found.items():
-                view.write(name, tf.stack(rows))
+                levels.append(level)
+                values.append(level + fraction)
+                log_slopes.append(mixture.apply(level, fraction)[1])
+            view.write("colours", self.network.colours(tf.stack(levels)))
+            view.write("values", tf.stack(values))
+            view.write("log_slopes", tf.stack(log_slopes))
             return number + 1, {
                 name: tf.ensure_shape(view.memory[name], old.shape) for name, old in memory.items()
             }
 
         wavefronts = SKEW * (height - 1) + width
         _, memory = tf.while_loop(lambda number, _: number < wavefronts, advance, (tf.constant(0), memory))
-        x = Wavefront.from_memory(memory["pixels"] + memory["fractions"], height, width)
+        x = Wavefront.from_memory(memory["values"], height, width)
         return x, -total(Wavefront.from_memory(memory["log_slopes"], height, width))
+
+
+def _features_first(images: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(tf.reshape(images, [-1, images.shape[-1]]))
 
 
 # The earlier pixels within a distance of 3, as (rows up, columns to the right); left and upper come first.
@@ -189,9 +204,8 @@ NEIGHBOURS = sorted(
 )
 SKEW = 3  # the least that puts every neighbour on an earlier wavefront
 NEAREST = 6  # neighbours that measure the spread
-MIN_SPREAD = 2.0  # levels
-SHARED = 8  # hidden features that a block shows to later pixels
-HEAD_WIDTH = 32
+RINGS = [(0, 2), (2, 6), (6, 12)]  # of neighbours, over which the size of the errors is averaged
+LARGEST = 8.0  # in spreads: inputs are clipped there
 PLACE_FEATURES = 7
 
 
@@ -206,8 +220,8 @@ class Dense(Module):
 
     def __init__(self, inputs: int, outputs: int, gain: float = 1.0) -> None:
         super().__init__()
-        self.weights = self.parameter("W", [outputs, inputs], normal(gain * inputs**-0.5))
-        self.bias = self.parameter("b", [outputs, 1], constant(0))
+        self.weights = self.parameter("W", [outputs, inputs], normal(gain * inputs**-0.5), outputs=0)
+        self.bias = self.parameter("b", [outputs, 1], constant(0), outputs=0)
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return matmul(self.weights.value, x) + self.bias.value
@@ -219,7 +233,7 @@ class Summary(NamedTuple):
     guess: tf.Tensor
     """[C, P], in levels."""
     spread: tf.Tensor
-    """[1, P]: how much the neighbours vary, in levels. The unit of all that the network reads and writes."""
+    """[C, P]: how much the neighbours vary, in levels. The unit of all that the network reads and writes."""
     heads: list[tf.Tensor]
     """Hidden features for each channel."""
 
@@ -229,6 +243,8 @@ class PixelNetwork(Module):
 
     `extra` counts further input features, which may depend on anything but the pixels.
     """
+
+    activation = staticmethod(tf.nn.silu)
 
     def __init__(
         self,
@@ -242,9 +258,8 @@ class PixelNetwork(Module):
     ) -> None:
         super().__init__()
         self.channels, self.levels, self.components = channels, levels, components
-        self.shared = min(SHARED, width)
-        inputs = (len(NEIGHBOURS) + 1) * channels + 1 + PLACE_FEATURES + extra
-        self.first = self.child("proj_in", Dense(inputs, width))
+        inputs, self.shared, head = self._begin(width)
+        self.first = self.child("proj_in", Dense(inputs + PLACE_FEATURES + extra, width))
         self.blocks = [
             (
                 self.child(f"block{i}_in", Dense(width + len(_looks(i)) * self.shared, width)),
@@ -254,35 +269,55 @@ class PixelNetwork(Module):
         ]
         self.dropout = self.child("dropout", Dropout(dropout_p))
         self.guess = self.child("guess", Dense(width, channels, 0.1))
-        self.heads = self.child("heads", Dense(width, channels * HEAD_WIDTH))
-        self.earlier = [self.child(f"earlier{c}", Dense(2 * c, HEAD_WIDTH)) for c in range(1, channels)]
-        self.last = [
-            self.child(f"out{c}", Dense(HEAD_WIDTH, 3 * components + c, 0.1)) for c in range(channels)
-        ]
+        self.heads = self.child("heads", Dense(width, channels * head))
+        self.earlier = [self.child(f"earlier{c}", Dense(2 * c, head)) for c in range(1, channels)]
+        self.last = [self.child(f"out{c}", Dense(head, 3 * components + c, 0.1)) for c in range(channels)]
+
+    def _begin(self, width: int) -> tuple[int, int, int]:
+        """How many features `_describe` gives, a block shows to later pixels, and a head has."""
+        self.linear = self.child("linear", Dense(len(NEIGHBOURS) * self.channels, self.channels, 0.05))
+        return (len(NEIGHBOURS) + 6 + len(RINGS)) * self.channels, -(-width // 5), max(16, width // 2)
 
     def memories(self) -> dict[str, int]:
-        """The quantities, besides the pixels, that the network looks back at, and their feature counts."""
-        return {f"block{i}": self.shared for i in range(len(self.blocks))}
+        """The quantities that the network looks back at, and their feature counts."""
+        hidden = {f"block{i}": self.shared for i in range(len(self.blocks))}
+        return hidden | {"colours": self.channels, "guesses": self.channels}
 
-    def summarize(self, view: View, pixels: tf.Tensor | None, extra: tf.Tensor | None) -> Summary:
-        around = view.look("pixels", pixels, NEIGHBOURS)
-        dtype = around[0].dtype
-        inside = [tf.cast(view.inside(*offset), dtype) for offset in NEIGHBOURS]
-        count = inside[0] + inside[1]
-        centre = tf.where(count > 0, (around[0] + around[1]) / tf.maximum(count, 1), self.levels / 2)
-        differences = [(value - centre) * mask for value, mask in zip(around, inside, strict=True)]
-        spread = tf.reduce_mean(tf.abs(tf.concat(differences[:NEAREST], 0)), 0, keepdims=True) + MIN_SPREAD
-        features = [
-            tf.concat(differences, 0) / spread,
-            centre * (4 / self.levels) - 2,
-            tf.math.log(spread) - 2,
-        ]
-        h = self.first(tf.concat([*features, _place(view, dtype), *([] if extra is None else [extra])], 0))
+    def colours(self, pixels: tf.Tensor) -> tf.Tensor:
+        """Each channel less the one before it. These steps vary far less than the channels do."""
+        return tf.concat([pixels[:1], pixels[1:] - pixels[:-1]], 0)
+
+    def summarize(self, view: View, colours: tf.Tensor | None, extra: tf.Tensor | None) -> Summary:
+        around = view.look("colours", colours, NEIGHBOURS)
+        inside = [tf.cast(view.inside(*offset), around[0].dtype) for offset in NEIGHBOURS]
+        count, grey = inside[0] + inside[1], self.colours(0 * around[0] + self.levels / 2)
+        centre = tf.where(count > 0, (around[0] + around[1]) / tf.maximum(count, 1), grey)
+        differences = tf.stack([(value - centre) * mask for value, mask in zip(around, inside, strict=True)])
+        guess, spread, features = self._describe(view, around, centre, differences)
+        features += [_place(view, centre.dtype), *([] if extra is None else [extra])]
+        h = self.first(tf.concat(features, 0))
         for i, (expand, contract) in enumerate(self.blocks):
             earlier = view.look(f"block{i}", h[: self.shared], _looks(i))
-            h += contract(tf.nn.relu(expand(tf.concat([h, *earlier], 0))))
+            h += contract(self.activation(expand(tf.concat([h, *earlier], 0))))
         heads = self.heads(self._dropped(h, view))
-        return Summary(centre + spread * self.guess(h), spread, tf.split(heads, self.channels))
+        return Summary(guess + spread * self.guess(h), spread, tf.split(heads, self.channels))
+
+    def _describe(
+        self, view: View, around: list[tf.Tensor], centre: tf.Tensor, differences: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
+        """A linear guess, the spread, and the MLP's inputs, which include how wrong that guess was nearby."""
+        spread = tf.reduce_mean(tf.abs(differences[:NEAREST]), 0) + 0.5
+
+        def in_spreads(x: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tf.clip_by_value(x / spread, -LARGEST, LARGEST), [x.shape[0] * x.shape[1], -1])
+
+        pattern = in_spreads(differences)
+        guess = centre + spread * self.linear(pattern)
+        count = RINGS[-1][1]
+        errors = tf.stack(around[:count]) - tf.stack(view.look("guesses", guess, NEIGHBOURS[:count]))
+        sizes = [tf.math.log((tf.reduce_mean(tf.abs(errors[i:j]), 0) + 0.3) / spread) for i, j in RINGS]
+        brightness = tf.stack(list(itertools.accumulate(tf.unstack(centre)))) * (4 / self.levels) - 2
+        return guess, spread, [pattern, brightness, tf.math.log(spread) - 1, in_spreads(errors[:4]), *sizes]
 
     def _dropped(self, h: tf.Tensor, view: View) -> tf.Tensor:
         if scope.current().dropout_keys is None:
@@ -293,18 +328,48 @@ class PixelNetwork(Module):
     def mixture(self, summary: Summary, earlier: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Logits, means and log-scales [K, P] of the channel that follows the `earlier` ones, each [P]."""
         channel, k = len(earlier), self.components
-        h, guess = summary.heads[channel], summary.guess[channel]
+        h, guess, spread = summary.heads[channel], summary.guess[channel], summary.spread[channel]
         if earlier:
-            surprise = (tf.stack(earlier) - summary.guess[:channel]) / summary.spread
-            size = tf.math.log(1 + 4 * tf.abs(surprise))
-            h += self.earlier[channel - 1](tf.concat([tf.sign(surprise) * size, size], 0))
+            misses = self.colours(tf.stack(earlier)) - summary.guess[:channel]
+            size = tf.math.log(1 + 4 * tf.abs(misses / summary.spread[:channel]))
+            h += self.earlier[channel - 1](tf.concat([tf.sign(misses) * size, size], 0))
         logits, means, log_scales, slopes = tf.split(self.last[channel](tf.nn.relu(h)), [k, k, k, channel])
-        if earlier:  # at first, a channel is expected to be off by as much as the one before it
-            slopes += tf.one_hot(channel - 1, channel, dtype=h.dtype)[:, None]
-            means += tf.reduce_sum(slopes * surprise, 0)
-        # The components start at different scales, and narrower once a channel of this pixel is known.
-        ladder = tf.linspace(tf.constant(-2.0, h.dtype), -0.5, k)[:, None] - (1.0 if earlier else 0.0)
-        return logits, guess + summary.spread * means, tf.math.log(summary.spread) + log_scales + ladder
+        # The components start at different scales.
+        log_scales += tf.math.log(spread) + tf.linspace(tf.constant(-2.0, h.dtype), -0.5, k)[:, None]
+        if earlier:
+            guess, log_scales = self._given(guess, log_scales, earlier[-1], misses, slopes)
+        return logits, guess + spread * means, log_scales
+
+    def _given(
+        self, guess: tf.Tensor, log_scales: tf.Tensor, last: tf.Tensor, misses: tf.Tensor, slopes: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The guess of a channel's level and its log-scales, once the `last` channel before it is known."""
+        return last + guess + 0.3 * tf.reduce_sum(slopes * misses, 0), log_scales
+
+
+class FirstNetwork(PixelNetwork):
+    """The network of edition 1. It reads the channels as they are, with one spread for all."""
+
+    activation = staticmethod(tf.nn.relu)
+
+    def _begin(self, width: int) -> tuple[int, int, int]:
+        return (len(NEIGHBOURS) + 1) * self.channels + 1, min(8, width), 32
+
+    def colours(self, pixels: tf.Tensor) -> tf.Tensor:
+        return pixels
+
+    def _describe(
+        self, view: View, around: list[tf.Tensor], centre: tf.Tensor, differences: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
+        flat = tf.reshape(differences, [len(NEIGHBOURS) * self.channels, -1])
+        spread = tf.reduce_mean(tf.abs(flat[: NEAREST * self.channels]), 0, keepdims=True) + 2.0
+        features = [flat / spread, centre * (4 / self.levels) - 2, tf.math.log(spread) - 2]
+        return centre, tf.tile(spread, [self.channels, 1]), features
+
+    def _given(
+        self, guess: tf.Tensor, log_scales: tf.Tensor, last: tf.Tensor, misses: tf.Tensor, slopes: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return guess + misses[-1] + tf.reduce_sum(slopes * misses, 0), log_scales - 1
 
 
 def _place(view: View, dtype: tf.DType) -> tf.Tensor:
@@ -316,14 +381,20 @@ def _place(view: View, dtype: tf.DType) -> tf.Tensor:
     )
 
 
-_RECIPE: dict[str, Any] = dict(steps=20_000, total_bs=8, lr=7e-3, warmup_steps=100, lr_schedule="linear")
-_RECIPE |= dict(beta2=0.99, ema_decay=0.99, closing_seconds=8.0)
-_RECIPE |= dict(steps_per_log=200, steps_per_val=2000, steps_per_samples=50_000)
+_SUMMARY = "an autoregressive flow for the best bits/dim per CPU-minute"
+_FIRST_RECIPE: dict[str, Any] = dict(
+    steps=20_000, total_bs=8, lr=7e-3, warmup_steps=100, lr_schedule="linear"
+)
+_FIRST_RECIPE |= dict(beta2=0.99, ema_decay=0.99, closing_seconds=8.0)
+_FIRST_RECIPE |= dict(steps_per_log=200, steps_per_val=2000, steps_per_samples=50_000)
 PRESETS = {
     "swift": Preset(
         construct,
-        "an autoregressive flow for the best bits/dim per CPU-minute",
-        common.settings(filters=64, blocks=4, components=4),
-        _RECIPE,
+        _SUMMARY,
+        common.settings(filters=96, blocks=8, components=5, edition=2),
+        _FIRST_RECIPE | dict(optimizer="soap", beta1=0.95, lr=4e-3, warmup_steps=30),
+        earlier=(
+            Preset(construct, _SUMMARY, common.settings(filters=64, blocks=4, components=4), _FIRST_RECIPE),
+        ),
     )
 }

@@ -50,9 +50,10 @@ def why_not_finite(model: ModelGraphs, weights: tf.Tensor) -> str:
         if not np.isfinite(values).all():
             return f"{path} holds NaN or infinity; use a checkpoint from before the run diverged"
     with _watching(model) as found:
-        model.generate(weights, tf.zeros([1, model.latent_size]))
-    if found:
-        return f"{found[0]} is singular or overflows even for a latent of zeros; use an earlier checkpoint"
+        levels = model.generate(weights, tf.zeros([1, model.latent_size]))
+    if found or np.min(levels) < 0:
+        where = found[0] if found else "the flow"
+        return f"{where} is singular or overflows even for a latent of zeros; use an earlier checkpoint"
     return "the flow overflows; try a lower --temperature or --guidance, or an earlier checkpoint"
 
 

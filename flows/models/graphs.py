@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 from flows import backend
 from flows.backend import tf
 from flows.bijections.base import Context
+from flows.data.options import Shape, show_shape
 from flows.errors import FlowsError, unknown
 from flows.models.batching import Graph
 from flows.models.bound import Forward, build_forward, build_inverse, log_density
 from flows.models.code import Code, Named
 from flows.models.parts import Parts
+from flows.models.registry import MAX_DIMS
 from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.layout import Layout, bind
@@ -78,6 +81,41 @@ class ModelGraphs:
             raise FlowsError(
                 f"this model is a density of noisy images (--noise-std {self.spec.noise_std:g}), so it has "
                 "no bits/dim: draw samples from it, or train without that flag"
+            )
+
+    def require_any_size(self, trained: Shape, wanted: Shape) -> None:
+        """Refuse, unless weights that were trained on images of one shape mean the same on the other."""
+
+        def parameters(shape: Shape) -> dict[str, tuple[int, ...]]:
+            return ModelGraphs(dataclasses.replace(self.spec, shape=shape), self.code).layout.shapes
+
+        if not 0 < math.prod(wanted) <= MAX_DIMS:
+            raise FlowsError(f"images of shape {wanted} are past the limit of {MAX_DIMS:,} values each")
+        # A table with a row for each position would fit any images of the same area.
+        larger = [(2 * trained[0], 2 * trained[1], trained[2])] * (math.prod(trained) == math.prod(wanted))
+        with contextlib.suppress(FlowsError):
+            if trained[2] == wanted[2] and all(
+                parameters(s) == parameters(trained) for s in [wanted, *larger]
+            ):
+                return
+        raise FlowsError(
+            f"the images are {show_shape(wanted)}, but the model takes {show_shape(trained)}, and its "
+            "weights depend on that: convert them with `flows prepare` (--size, --channels)"
+        )
+
+    def require_factors(self, what: str) -> None:
+        if not (self.parts.exact and hasattr(self.parts.flow, "log_masses")):
+            raise FlowsError(
+                f"{what} needs a model whose probability is a product over the pixels, in their order: "
+                f"swift without learned lifts is one, and this {self.spec.name} is not"
+            )
+
+    def log_masses(self, weights: tf.Tensor, levels: tf.Tensor, labels: Any = None) -> tf.Tensor:
+        """log P of each value given the earlier ones, [N, H, W, C]. See `require_factors`."""
+        flow: Any = self.parts.flow
+        with self.bound_to(weights):
+            return flow.log_masses(
+                tf.cast(levels, weights.dtype), self._condition(labels, levels, weights.dtype)
             )
 
     def graph(self, function: Callable[..., Any], training: bool = False) -> Graph:

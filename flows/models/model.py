@@ -1,5 +1,6 @@
 """A model with weights: NumPy arrays in, NumPy arrays out."""
 
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -25,7 +26,7 @@ from flows.models.graphs import NO_LABEL, ModelGraphs
 from flows.models.lifts import UniformLift
 from flows.models.spec import ModelSpec
 from flows.nn import scope
-from flows.settings import Amount, convert
+from flows.settings import Amount, Count, convert
 
 log = logging.getLogger("flows")
 
@@ -56,6 +57,8 @@ class Model(ModelGraphs):
         self._weights: tf.Tensor | None = None
         self._context = self.graph(self._context_graph)
         self._terms = self.graph(self._terms_graph)
+        self._masses = self.graph(self.log_masses)
+        self._resized: Model | None = None
         self._encode = self.graph(self._encode_graph)
         self._is_guided = any(getattr(member, "is_guided", False) for _, member in self.parts.walk())
         self._sequences = SEQUENCES_AT_ONCE
@@ -85,6 +88,23 @@ class Model(ModelGraphs):
         from flows.runs.load import save
 
         return save(self, path, overwrite)
+
+    def at_size(self, height: int, width: int) -> "Model":
+        """This model for images of another size, if its weights do not depend on the size."""
+        return self.for_shape((height, width, self.shape[2]))
+
+    def for_shape(self, shape: Sequence[int]) -> "Model":
+        """The model that takes images of `shape` [H, W, C]: this one, or one with the same weights."""
+        shape = tuple(shape)
+        if len(shape) != 3 or shape == self.shape:
+            return self
+        if not (self._resized and self._resized.shape == shape):  # the last is kept, with its compiled code
+            self.require_any_size(self.shape, shape)
+            spec = dataclasses.replace(self.spec, shape=shape)
+            self._resized = Model(spec, self.code, self.precision, self.plain)
+        self._resized.set_weights(self.weights)
+        self._resized.source = self.source
+        return self._resized
 
     # Weights
 
@@ -148,7 +168,7 @@ class Model(ModelGraphs):
         images = np.asarray(images)
         if not images.size:
             return images.astype(np.uint8)
-        layout: Any = "nhwc" if images.shape[1:] == self.shape else None
+        layout: Any = "nhwc" if images.shape[3:] == self.shape[2:] else None
         found = ImageSet.from_array(images, ArrayOptions(pixel_range=pixel_range, layout=layout))
         return found.read(np.arange(len(found)))
 
@@ -255,18 +275,36 @@ class Model(ModelGraphs):
         self.require_bound()
         if iw_samples < 1:
             raise FlowsError(f"iw_samples must be at least 1, not {iw_samples}")
-        levels = self.to_levels(self._read(images, pixel_range))
-        self.check()
+        pixels = self._read(images, pixel_range)
+        model = self.for_shape(pixels.shape[1:])
+        levels = model.to_levels(pixels)
+        model.check()
         records, draws = sums.no_draws(len(levels)), range(1 if self.parts.exact else iw_samples)
         for first in draws[::DRAWS_AT_ONCE]:
-            terms = self.draw_terms(levels, range(len(levels)), draws[first:][:DRAWS_AT_ONCE], seed, labels)
+            terms = model.draw_terms(levels, range(len(levels)), draws[first:][:DRAWS_AT_ONCE], seed, labels)
             records = sums.add_draws(records, terms)[:, -1]
-        return sums.bound(records, self.dims)
+        return sums.bound(records, model.dims)
+
+    def bits_per_pixel(
+        self, images: Any, labels: Any = None, pixel_range: PixelRange | None = None
+    ) -> np.ndarray:
+        """The cost in bits of each value given the earlier ones, [N, H, W, C]. Its mean is the bits/dim."""
+        self.require_factors("bits_per_pixel")
+        pixels = self._read(images, pixel_range)
+        model, weights = self.for_shape(pixels.shape[1:]), self.weights
+        levels, labels = model.to_levels(pixels), self._labels(labels, len(pixels))
+        if not len(levels):
+            return np.empty(levels.shape)
+        (nats,) = model._map(lambda rows: [model._masses(weights, levels[rows], labels[rows])], len(levels))
+        if not np.isfinite(nats).all():
+            raise FlowsError(f"the bits per pixel are not finite: {self.why_not_finite()}")
+        return nats.astype(np.float64) / -math.log(2)
 
     def log_prob(self, p: Any, labels: Any = None) -> tf.Tensor:
         """The flow's log-density [N] of preprocessed values [N, H, W, C] in nats: a differentiable tensor.
 
-        A model with extra channels takes those too. `swift` is constant on each level, so its gradient is 0.
+        A model with extra channels takes those too. The density of `swift` is constant on each level, so
+        its gradient is 0; Flow++, Glow, RealNVP and TarFlow have a useful one.
         """
         p = tf.cast(p, self.dtype)
         if tuple(p.shape[1:]) != self.parts.lifted_shape:
@@ -316,6 +354,22 @@ class Model(ModelGraphs):
 
         generate = self._generator(labels, guidance, attention_temperature, denoise=not self.has_bound)
         return self._images(generate, self.weights, latents, self._labels(labels, count))
+
+    def complete(
+        self, images: Any, rows: int, seed: int = 0, temperature: float = 1.0, labels: Any = None
+    ) -> np.ndarray:
+        """8-bit images whose first `rows` rows are those of `images`, with the rest drawn given them."""
+        self.require_factors("complete")
+        images = np.asarray(images)
+        pixels = images if images.dtype == np.uint8 and images.ndim == 4 else self._read(images)
+        model = self.for_shape(pixels.shape[1:])
+        if convert("rows", rows, Count) > model.shape[0]:
+            raise FlowsError(f"rows must be at most {model.shape[0]}, the images' height, not {rows}")
+        # A latent depends on no later pixel, so those of the first rows decode to the same pixels again.
+        latents, kept = model.encode(pixels, labels=labels), rows * math.prod(model.shape[1:])
+        noise = convert("temperature", temperature, Amount) * model.base_noise(range(len(pixels)), seed)
+        latents[:, kept:] = noise[:, kept:]
+        return np.concatenate([pixels[:, :rows], model.decode(latents, labels)[:, rows:]], 1)
 
     def encode(self, images: Any, seed: int = 0, start: int = 0, labels: Any = None) -> np.ndarray:
         """Every latent of each 8-bit image, float64 [N, latent_size], at the centre of each pixel's bin.

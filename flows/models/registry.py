@@ -27,6 +27,15 @@ class Preset:
     """Defaults for the settings of `flows.train`."""
     shape: tuple[int, int, int] | None = None
     """The images that it was published for."""
+    earlier: tuple["Preset", ...] = ()
+    """What its name has meant before, oldest first. A spec without an `edition` is of the first."""
+
+    def edition(self, number: int | None) -> "Preset":
+        """That edition, or for None the newest."""
+        editions = (*self.earlier, self)
+        if self.earlier and number and number > len(editions):
+            raise FlowsError(f"there is no --edition {number}: this version knows {len(editions)}")
+        return editions[number - 1] if self.earlier and number else self
 
     def __call__(self, spec: ModelSpec, **args: Any) -> Any:
         return self.construct(spec, **args)
@@ -69,6 +78,8 @@ def resolve_spec(
         del given["noise_std"]
     if preset is None and ":" not in name:
         preset = find_preset(name)
+    if preset and preset.earlier:
+        preset = preset.edition(given.pop("edition", None))
     if preset and preset.settings:
         defaults |= preset.settings.given()
         for setting in given.keys() - defaults.keys() - {"conditioner", "noise_std"}:  # the model says

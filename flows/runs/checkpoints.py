@@ -24,6 +24,7 @@ from flows.runs.layout import Run, steps_in
 from flows.version import __version__
 
 FORMAT_VERSION = 1
+BUNDLED = Path(__file__).with_name("trained")
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 Tensors = dict[str, dict[str, np.ndarray]]
@@ -132,11 +133,18 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> Path:
     return path
 
 
+def bundled() -> dict[str, Path]:
+    """The trained models that come with the package, by name."""
+    return {file.stem: file for file in BUNDLED.glob("*.safetensors")}
+
+
 def find_checkpoint(path: PathLike) -> Path:
-    """`path` if it is a file; otherwise the newest checkpoint of that run or import folder."""
+    """`path` if it is a file, the newest checkpoint of that folder, or else the bundled one of that name."""
     path = Path(path)
     if path.is_file():
         return path
+    if str(path) in bundled() and not path.exists():
+        return bundled()[str(path)]
     if Path(f"{path}.index").is_file():
         raise FlowsError(f"{path} is a TensorFlow 1 checkpoint: convert it with `flows import-tf1`")
     if not path.is_dir():

@@ -76,18 +76,18 @@ def open_datasets(
     """`shape` is the model's, if it has one already. `validated_on` is for a run that is being continued."""
     inputs, options, arrays = config.inputs, config.arrays, arrays_in(settings)
 
-    def source(prefix: str, split: Split, shape: Shape | None) -> ImageSet | None:
+    def source(prefix: str, split: Split, shape: Shape | None, any_size: bool = False) -> ImageSet | None:
         name, labels = f"{prefix}data", arrays.get(f"{prefix}labels")
         if name not in arrays:
             if labels is not None:
                 raise FlowsError(
                     f"{prefix}labels= goes with an array as {name}=; a file's labels lie beside it"
                 )
-            return open_images(settings[name], split, options, shape) if name in settings else None
+            return open_images(settings[name], split, options, shape, any_size) if name in settings else None
         if inputs.labels and labels is None:
             raise FlowsError(f"the array {name}= needs its labels too: give {prefix}labels=")
         images = ImageSet.from_array(arrays[name], options, labels)
-        if images.shape != (shape or images.shape):
+        if shape and not any_size and images.shape != shape:
             found, wanted = show_shape(images.shape), show_shape(shape or ())
             raise FlowsError(f"{name} holds {found} images, but the model takes {wanted}")
         return images
@@ -97,7 +97,7 @@ def open_datasets(
         own_size = replace(options, size=show_shape(preset.shape[:2]))
         if any(inputs.data.glob(f"train_{own_size.size}.np[yz]")):  # settles a folder of several sizes
             options = own_size
-    train = source("", "train", shape)
+    train = source("", "train", shape, any_size=bool(config.origin.init_from))
     assert train is not None
     valid, test = source("valid_", "valid", train.shape), source("test_", "valid", train.shape)
     if valid is None and inputs.data and has_split(inputs.data, "valid", options):

@@ -17,13 +17,23 @@ from flows.training.datasets import Datasets
 from flows.training.settings import GROUP_OF, SETTINGS, Settings, flatten, marked
 
 
-def inherited_spec(settings: Settings, stored: Record | None) -> ModelSpec | None:
-    """The model of the checkpoint that the run starts from, if that settles what the flags leave open."""
-    origin = stored or settings
-    if "model" in settings and not origin.get("restore_checkpoint"):
-        return None
-    source = origin.get("restore_checkpoint") or origin["init_from"]  # it may be gone by the time of a resume
-    return ModelSpec.from_json(stored["spec"]) if stored else read_checkpoint(source, groups=()).spec
+def earlier_spec(settings: Settings, stored: Record | None) -> ModelSpec | None:
+    """The model of the run so far, or else of the checkpoint that it starts from."""
+    if stored:  # that checkpoint may be gone by now
+        return ModelSpec.from_json(stored["spec"])
+    source = settings.get("restore_checkpoint") or settings.get("init_from")
+    return read_checkpoint(source, groups=()).spec if source else None
+
+
+def inherit(
+    settings: Settings, stored: Record | None, earlier: ModelSpec | None
+) -> tuple[Settings, ModelSpec | None]:
+    """The settings in the edition of the `earlier` model; and that model, if it settles the rest."""
+    preset = earlier and presets().get(earlier.name)
+    if earlier and preset and preset.earlier and settings.get("model", earlier.name) == earlier.name:
+        settings = {"edition": earlier.edition or 1} | settings
+    settles = "model" not in settings or (stored or settings).get("restore_checkpoint")
+    return settings, earlier if settles else None
 
 
 def find_spec(config: TrainConfig, code: Code, datasets: Datasets, inherited: ModelSpec | None) -> ModelSpec:

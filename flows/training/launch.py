@@ -83,7 +83,8 @@ class Launch:
         self, settings: Settings, folder: RunFolder, stored: Record | None, started: float
     ) -> Trainer:
         group = self.group
-        inherited = group.on_chief(lambda: description.inherited_spec(settings, stored))
+        earlier = group.on_chief(lambda: description.earlier_spec(settings, stored))
+        settings, inherited = description.inherit(settings, stored, earlier)
         config = configure(settings, inherited)
         code = code_in(settings, check=config.execution.check, edited=config.execution.edited)
         shape = inherited.shape if inherited else None

@@ -137,9 +137,10 @@ def grouped(settings: Settings) -> TrainConfig:
     return config
 
 
-def recipe(model: Any) -> Settings:
+def recipe(model: Any, edition: int | None = None) -> Settings:
     """The defaults that a preset brings, or the `Preset` that a user's model is."""
-    return override({"steps": DEFAULT_STEPS}, checked(find_preset(model).recipe, "the model's recipe"))
+    preset = find_preset(model).edition(edition)
+    return override({"steps": DEFAULT_STEPS}, checked(preset.recipe, "the model's recipe"))
 
 
 def configure(settings: Settings, inherited: ModelSpec | None = None) -> TrainConfig:
@@ -153,7 +154,7 @@ def configure(settings: Settings, inherited: ModelSpec | None = None) -> TrainCo
                 "name its constructor with --model module:function"
             )
         settings = {"model": inherited.name, "labels": bool(inherited.classes)} | settings
-    defaults = recipe(settings["model"])
+    defaults = recipe(settings["model"], settings.get("edition"))
     if "minutes" in settings:
         defaults = override(defaults, {"steps": None})
     if "lr_schedule" in settings:  # the recipe's late changes of rate belong to its own schedule

@@ -17,7 +17,7 @@ from flows.runs.load import pack_group, require_unedited
 from flows.training.batches import init_batch
 from flows.training.config import TrainConfig
 from flows.training.datasets import Datasets
-from flows.training.optimizer import GROUPS, SLOTS, Optimizer, select
+from flows.training.optimizer import WEIGHTS, Optimizer, select
 from flows.training.state import FIRST_LOSS_SCALE, State
 
 log = logging.getLogger("flows")
@@ -44,7 +44,7 @@ class Start:
         self.datasets.train.verify(stored.data or {})
         if valid is not None and stored.state.get("validated_on"):
             valid.verify(stored.state["validated_on"])
-        self._load(path, GROUPS)
+        self._load(path, self.optimizer.vectors)
         state, weights = State.of(stored), self.optimizer.tensor("raw")
         if valid is not None and stored.state.get("validated_on", {}) is None:
             state.forget_best()  # nothing says that it was chosen on these images
@@ -62,8 +62,7 @@ class Start:
     def begin(self, from_origin: bool = True) -> State:
         origin, vectors = self.config.origin, self.optimizer.vectors
         state = State(loss_scale=FIRST_LOSS_SCALE if self.config.precision == "float16" else 1.0)
-        for slot in SLOTS:
-            vectors[slot].assign(tf.zeros([self.optimizer.size]))
+        self.optimizer.reset()
         source = from_origin and (origin.restore_checkpoint or origin.init_from)
         stored = read_checkpoint(source, groups=()) if source else None
         if stored:
@@ -89,9 +88,8 @@ class Start:
 
     def _load(self, path: Path, groups: Iterable[str]) -> None:
         for group in groups:  # one at a time, so that a large model is never in memory twice
-            self.optimizer.vectors[group].assign(
-                pack_group(self.model, read_checkpoint(path, [group]), group)
-            )
+            layout = self.optimizer.layouts[group]
+            self.optimizer.vectors[group].assign(pack_group(layout, read_checkpoint(path, [group]), group))
 
     def _restore(self, stored: Checkpoint, state: State) -> State:
         """Take over another run's step, weights and, where they fit, the optimiser's slots."""
@@ -103,10 +101,10 @@ class Start:
             )
         state.step = state.first_step = state.ema_steps = stored.step
         was, now = (stored.config or {}).get("optimizer", "adam"), self.config.update.optimizer
-        self._load(path, ("raw", "ema"))
+        self._load(path, WEIGHTS)
         require_unedited(self.model, stored, "raw", self.optimizer.tensor("raw"))
-        if set(SLOTS) <= set(stored.groups) and (was == "adamax") == (now == "adamax"):
-            self._load(path, SLOTS)
+        if set(self.optimizer.vectors) == set(stored.groups) and (was == "adamax") == (now == "adamax"):
+            self._load(path, self.optimizer.slots)
             before = State.of(stored)
             state.optimizer_steps, state.warmup_from = before.optimizer_steps, before.warmup_from
             state.ema_steps = stored.state.get("ema_steps", stored.step)
@@ -129,13 +127,15 @@ class Start:
         stored = read_checkpoint(source, [origin.init_weights])
         theirs = stored.tensors[origin.init_weights]
         if not origin.init_only:
+            if stored.spec.shape != self.model.shape:
+                self.model.require_any_size(stored.spec.shape, self.model.shape)
             try:
-                weights = pack_group(self.model, stored, origin.init_weights)
+                weights = pack_group(self.model.layout, stored, origin.init_weights)
             except FlowsError as error:
                 raise FlowsError(
                     f"{error}; to take the parts that do fit, name them with --init-only"
                 ) from error
-            spec, was = self.model.spec, stored.spec  # other settings are meant to compute something else
+            spec, was = self.model.spec, stored.spec  # other settings or sizes compute something else
             if replace(was, dropout_p=spec.dropout_p, model_args=spec.model_args | was.model_args) == spec:
                 require_unedited(self.model, stored, origin.init_weights, weights)
             log.info("loaded all %s weights from %s", origin.init_weights, stored.path)

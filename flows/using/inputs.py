@@ -8,6 +8,7 @@ from flows.data.options import Split
 from flows.data.store import ArrayOptions, ImageSet, open_images
 from flows.errors import FlowsError
 from flows.files import PathLike
+from flows.models.model import Model
 from flows.models.spec import ModelSpec
 from flows.settings import Positive, convert
 
@@ -16,8 +17,14 @@ Data = PathLike | ImageSet | np.ndarray
 CHUNK = 256  # images in memory at a time
 
 
+def fitted(model: Model, data: Data, split: Split, arrays: ArrayOptions) -> tuple[Model, ImageSet]:
+    """The model at the size of `data`, if it can be, and `data` as a set of images."""
+    images = open_for(model.spec, data, split, arrays)
+    return model.for_shape(images.shape), images
+
+
 def open_for(spec: ModelSpec, data: Data, split: Split, arrays: ArrayOptions) -> ImageSet:
-    """`data` as a set of images, if the model of `spec` can score them."""
+    """`data` as a set of images: of a folder's sizes, that of `spec` if it is there."""
     convert("--split", split, Split)
     if arrays.implied_bits not in (None, spec.bits):
         raise FlowsError(
@@ -25,11 +32,8 @@ def open_for(spec: ModelSpec, data: Data, split: Split, arrays: ArrayOptions) ->
             f"use a {arrays.implied_bits}-bit model, or 8-bit data without that flag"
         )
     if not isinstance(data, ImageSet | np.ndarray):
-        return open_images(data, split, arrays, spec.shape)
-    images = data if isinstance(data, ImageSet) else ImageSet.from_array(data, arrays)
-    if images.shape != spec.shape:
-        raise FlowsError(f"the images have shape {images.shape}, but the model takes {spec.shape}")
-    return images
+        return open_images(data, split, arrays, spec.shape, any_size=True)
+    return data if isinstance(data, ImageSet) else ImageSet.from_array(data, arrays)
 
 
 def first_rows(images: ImageSet, limit: int | None) -> ImageSet:

@@ -125,6 +125,15 @@ def test_training_on_each_engine_matches_one_process(pair, train, reference, tmp
     assert not (tmp_path / "1").exists()
 
 
+def test_soap_on_ranks_matches_one_process(pair, train, tmp_path):
+    """Few steps are compared: early covariances leave some eigenvectors to rounding."""
+    flags = ["--optimizer", "soap", "--steps", 3]
+    alone(*train(tmp_path / "alone", *flags))
+    pair.call("flows", *train(tmp_path / "RANK/run", *flags))
+    assert "optimizer/basis" in read_checkpoint(tmp_path / "0/run").groups
+    assert_same_trajectory(tmp_path / "0/run", tmp_path / "alone")
+
+
 @on_each_engine
 def test_scores_and_samples_match_one_process(pair, data, reference, tmp_path, engine):
     shutil.copytree(reference / "run", tmp_path / "0/reference")

@@ -226,7 +226,7 @@ def test_heic(decode, bits, monkeypatch):
     heif.from_bytes(mode, (8, 6), values.tobytes()).save(file, quality=-1, chroma=444, matrix_coefficients=0)
     assert_same(decode(file.getvalue()), RGB)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(FlowsError, match=r"flowbits\[heic\]"):
+    with pytest.raises(FlowsError, match="needs the extra heic"):
         decode(file.getvalue())
 
 

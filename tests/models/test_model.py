@@ -104,7 +104,7 @@ def test_the_first_non_finite_layer_is_named():
     [
         (lambda m: m.log_weight(np.full((1, 6, 10, 1), 32)), r"\[0, 32\)"),
         (lambda m: m.bits_per_dim(np.full((1, 6, 10, 1), 0.5)), "--pixel-range unit"),
-        (lambda m: m.bits_per_dim(np.zeros((1, 10, 6, 1), np.uint8)), "6, 10, 1"),
+        (lambda m: m.bits_per_dim(np.zeros((1, 10, 6, 1), np.uint8)), "takes 6x10x1"),
         (lambda m: m.log_weight(np.zeros((1, 6, 10, 1)), [np.zeros((1, 6, 10, 1))]), "noise"),
         (lambda m: make("flowpp-tiny", (5, 4, 3)), "height of 5"),
         (lambda m: make("flowpp-tiny", filters=6), "multiple of the 4"),

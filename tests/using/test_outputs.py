@@ -68,7 +68,7 @@ def test_a_folder_is_replaced_only_on_request_and_only_if_all_of_it_is_ours(name
     assert (out / "000009.png").exists()
 
 
-@pytest.mark.parametrize("gain, cause", [(np.nan, "flow/gain holds NaN"), (0.0, "even on a grey image")])
+@pytest.mark.parametrize("gain, cause", [(np.nan, "flow/gain holds NaN"), (0.0, "the flow is singular")])
 @pytest.mark.parametrize("name", ["sample", "decode", "interpolate", "encode", "export"])
 def test_what_is_not_finite_is_named_and_not_written(name, gain, cause, commands, bell, tmp_path, capsys):
     save_bell(bell, gain=gain)
