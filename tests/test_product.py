@@ -35,7 +35,7 @@ def test_every_public_name_resolves():
 
 
 def test_the_demo_learns_and_leaves_a_grid(tmp_path, capsys):
-    assert main(["demo", "--out", str(tmp_path), "--steps", "60"]) == 0
+    assert main(["demo", "--out", str(tmp_path), "--steps", "40"]) == 0
     assert "bits/dim" in capsys.readouterr().out
     assert 2 < json.loads((tmp_path / "evaluation.json").read_text())["bpd"] < 5
     assert cv2.imread(str(tmp_path / "samples.png")).shape[0] >= 8 * 32

@@ -10,7 +10,7 @@ class Demo:
 
     out: Path = Path("runs/demo")
     """The folder for the data, the run and the sample grid. Running again continues what is there."""
-    steps: int = 1500
+    steps: int = 500
     """Length of the training."""
 
     def execute(self) -> int:

@@ -392,7 +392,8 @@ PRESETS = {
         construct,
         _SUMMARY,
         common.settings(filters=96, blocks=8, components=5, edition=2),
-        _FIRST_RECIPE | dict(optimizer="soap", beta1=0.95, lr=4e-3, warmup_steps=30),
+        _FIRST_RECIPE
+        | dict(optimizer="soap", beta1=0.95, lr=4e-3, warmup_steps=30, steps=5000, steps_per_val=1000),
         earlier=(
             Preset(construct, _SUMMARY, common.settings(filters=64, blocks=4, components=4), _FIRST_RECIPE),
         ),
