@@ -39,7 +39,7 @@ def measure(name: str, counter: str | None) -> dict[str, Any]:
     def after_step(trainer: Any) -> None:
         """The last step's figures stand, since earlier ones include the search for a micro-batch."""
         batch, gradients = trainer.config.total_bs, trainer.gradients
-        *_, traced = gradients._graph._traced.values()
+        *_, traced = gradients._graphs[False]._traced.values()
         calls = sum("_XlaMustCompile" in op.node_def.attr for op in traced.graph.get_operations())
         size = gradients.size(batch)
         calls = -(-batch // size) * (1 if trainer.model.one_program else calls)

@@ -1,12 +1,34 @@
 """What this process may compute on, found without TensorFlow."""
 
+import contextlib
 import os
+from pathlib import Path
+
+import psutil
+
+# For each version of Linux's control groups: the folder, the limit, and the line of what cannot be freed.
+_GROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
 
 
 def cores() -> frozenset[int]:
     """The CPU cores that this process may use."""
     pinned = hasattr(os, "sched_getaffinity")
     return frozenset(os.sched_getaffinity(0) if pinned else range(os.cpu_count() or 1))
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process may still take: the host's, or fewer in a container or a scheduler's job."""
+    free, own = [psutil.virtual_memory().available], root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller in _GROUPS:
+            mount, limit, held = _GROUPS[controller]
+            for group in Path(path), *Path(path).parents:
+                folder = root / "sys/fs/cgroup" / mount / group.relative_to("/")
+                with contextlib.suppress(OSError, ValueError):  # a group that is hidden, or has no limit
+                    use = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    free.append(int((folder / limit).read_text()) - int(use[held]))
+    return max(0, min(free))
 
 
 def has_gpu_driver() -> bool:

@@ -29,14 +29,22 @@ class Graph:
 
     def __call__(self, *args: Any) -> Any:
         tensors = [tf.convert_to_tensor(arg) for arg in args]
-        key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
         with as_traced(), backend.tf32(self._tf32):
-            with self._lock:
-                if key not in self._traced:
-                    self._traced[key] = self._trace(tensors)
-            return self._traced[key](*tensors)
+            return self._for(tensors)(*tensors)
 
-    def _trace(self, tensors: list[tf.Tensor]) -> Any:
+    def peak_bytes(self, *specs: tf.TensorSpec) -> int:
+        """The memory that a call with such arguments needs at least."""
+        with as_traced(), backend.tf32(self._tf32):
+            return peak_bytes(self._for(specs).graph)
+
+    def _for(self, tensors: Sequence[Any]) -> Any:
+        key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+        with self._lock:
+            if key not in self._traced:
+                self._traced[key] = self._trace(tensors)
+        return self._traced[key]
+
+    def _trace(self, tensors: Sequence[Any]) -> Any:
         """What cannot fit is not tried: an XLA program that runs out of memory does not free all of it."""
         traced = self._function.get_concrete_function(*tensors)
         if backend.on_gpu() and not self._is_one_program and peak_bytes(traced.graph) > backend.free_bytes():

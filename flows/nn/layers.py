@@ -6,6 +6,7 @@ from flows.backend import tf
 from flows.nn import scope
 from flows.nn.module import Initializer, Module, constant, normal
 from flows.nn.products import convolve, matmul
+from flows.nn.reuse import kept_product
 
 VARIANCE_FLOOR = 1e-8
 
@@ -80,8 +81,8 @@ class Linear(Module):
             squares = tf.reduce_sum(tf.square(weights), list(range(weights.shape.rank - 1)))
             weights *= self.gain.value * tf.math.rsqrt(squares)
         if weights.shape.rank == 4:
-            return convolve(x, weights)
-        y = matmul(tf.reshape(x, [-1, x.shape[-1]]), weights)
+            return kept_product(convolve(x, weights))
+        y = kept_product(matmul(tf.reshape(x, [-1, x.shape[-1]]), weights))
         return tf.reshape(y, [-1, *x.shape[1:-1], weights.shape[-1]])
 
 

@@ -3,7 +3,7 @@
 The largest published model has 400 blocks in a handful of shapes. A module with a `@reusable` method is
 a *unit*: the method becomes an XLA program that takes the weights as an argument, and units with equal
 signatures share it. Its gradient is a second program that recomputes the activations, so training keeps
-only each unit's inputs, and the few results that it marks with `Scope.keep`.
+only each unit's inputs, and the costly results that it marks with `Scope.keep` or `kept_product`.
 """
 
 import functools
@@ -37,10 +37,17 @@ def reusable(method: F) -> F:
     return cast(F, call)
 
 
+def kept_product(y: tf.Tensor) -> tf.Tensor:
+    """`y`. Where memory allows, a unit's gradient reads it back, and XLA drops the product that gave it."""
+    now = scope.current()
+    value = now.keep(lambda: y) if now.keep_products else y
+    return y if value is y else tf.custom_gradient(lambda _: (value, lambda upstream: upstream))(y)
+
+
 def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) -> Any:
     now, keys = scope.current(), salted_keys(module)
     # The gradient is traced later, outside this scope.
-    modes = {name: getattr(now, name) for name in ("network_dtype", "plain", "guidance")}
+    modes = {name: getattr(now, name) for name in ("network_dtype", "plain", "guidance", "keep_products")}
     tensors = [slot for slot in tf.nest.flatten(inputs) if not isinstance(slot, _CONSTANTS)]
     frame = tf.nest.map_structure(lambda slot: slot if isinstance(slot, _CONSTANTS) else ..., inputs)
 
@@ -77,7 +84,7 @@ def _keeping(pure: Callable[..., Any]) -> Callable[..., Any]:
             kept.append(tf.stop_gradient(value))
             return value
 
-        return pure(keys, tensors, keep=keep), kept
+        return pure(keys, tensors, keep=_outside_loops(keep)), kept
 
     return forward
 
@@ -89,10 +96,16 @@ def _gradient_of(pure: Callable[..., Any]) -> Callable[..., Any]:
         replay = iter(kept)
         with tf.GradientTape() as tape:
             tape.watch(tensors)
-            outputs = tf.nest.flatten(pure(keys, tensors, keep=lambda _: next(replay)))
+            outputs = tf.nest.flatten(pure(keys, tensors, keep=_outside_loops(lambda _: next(replay))))
         return tape.gradient(outputs, tensors, upstream, unconnected_gradients="zero")
 
     return gradient
+
+
+def _outside_loops(keep: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """A result inside a loop or a branch cannot leave it, so it is always recomputed."""
+    graph = tf.compat.v1.get_default_graph()
+    return lambda compute: keep(compute) if tf.compat.v1.get_default_graph() is graph else compute()
 
 
 def compiled(function: Callable[..., Any]) -> Any:

@@ -33,6 +33,8 @@ class Scope:
     """Called with each layer and its output, for debugging."""
     keep: Callable[[Callable[[], tf.Tensor]], tf.Tensor] = lambda compute: compute()
     """Wraps a costly step that has its own gradient: a unit keeps its result, and recomputes the rest."""
+    keep_products: bool = False
+    """Whether units also keep the results of their linear layers."""
 
 
 _DEFAULT = Scope()

@@ -1,11 +1,12 @@
 """The gradient of a batch, summed over micro-batches that run side by side."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,19 +21,41 @@ from flows.nn.dropout import Dropout
 log = logging.getLogger("flows")
 
 
+class Plan(NamedTuple):
+    """How a CPU spends its memory on a step."""
+
+    cores: int
+    threads: int
+    """Micro-batches at a time. Each thread holds its activations and a sum of gradients."""
+    keep_products: bool
+
+
 class Gradients:
     """Computes Σ ∂(-log w)/∂weights over a rank's images, without waiting for the device.
 
-    The micro-batch size and recomputation change time and memory, and the result only by rounding. By
-    default a CPU takes micro-batches that stay in cache, and a GPU the largest that fit.
+    The micro-batch size and the plan change time and memory, and the result only by rounding. By default a
+    CPU takes micro-batches that stay in cache, and a GPU the largest that fit. `memory` is the bytes that
+    are free on the host.
     """
 
-    def __init__(self, model: ModelGraphs, micro_batch: int | None = None, recompute: bool = True) -> None:
-        self.model, self.micro_batch, self.recompute = model, micro_batch, recompute
+    def __init__(
+        self,
+        model: ModelGraphs,
+        micro_batch: int | None = None,
+        recompute: bool = True,
+        memory: float = math.inf,
+    ) -> None:
+        self.model, self.micro_batch, self.recompute, self.memory = model, micro_batch, recompute, memory
         self.fitted: int | None = None
         """The micro-batch that was found to fit, once a larger one has not."""
+        self.plan: Plan | None = None
+        """Chosen at the first step. One that is set before stands, if it is for these cores and still fits."""
+        self._is_planned = False
         self._has_dropout = any(isinstance(m, Dropout) and m.rate for _, m in model.parts.walk())
-        self._graph = model.graph(self._gradient_graph, training=True)
+        self._graphs = {
+            keep: model.graph(functools.partial(self._gradient_graph, keep), training=True)
+            for keep in (False, True)
+        }
         self._drawer = ThreadPoolExecutor(1, thread_name_prefix="flows-noise")
         self._ahead: dict[object, Future] = {}
 
@@ -52,6 +75,8 @@ class Gradients:
             return tf.zeros_like(weights), Terms(*tf.zeros([3, 0], weights.dtype))
         labels = np.full(count, NO_LABEL, np.int32) if labels is None else labels
         inputs = [levels, labels, *self._noise(seed, step, tuple(positions))]
+        plan = self._plan(count)
+        graph = self._graphs[plan.keep_products]
 
         def accumulate(batches: list[np.ndarray], numbers: range) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
             summed, terms = None, {}
@@ -59,7 +84,7 @@ class Gradients:
                 rows = batches[number]
                 is_real = number * len(rows) + np.arange(len(rows)) < count  # the last one is filled up
                 shares = (loss_scale * is_real).astype(weights.dtype.as_numpy_dtype)
-                gradient, terms[number] = self._graph(weights, shares, *(array[rows] for array in inputs))
+                gradient, terms[number] = graph(weights, shares, *(array[rows] for array in inputs))
                 summed = gradient if summed is None else summed + gradient
                 del gradient  # as large as the weights, and the next pass needs the room
             return summed, terms
@@ -67,7 +92,7 @@ class Gradients:
         def at(size: int) -> list[tuple[tf.Tensor, dict[int, tf.Tensor]]]:
             # A fixed assignment of micro-batches to threads fixes the order of the sum, and so its rounding.
             batches = micro_batches(count, size)
-            threads = min(backend.workers(), len(batches))
+            threads = min(plan.threads, len(batches))
             return backend.parallel_map(
                 lambda i: accumulate(batches, range(i, len(batches), threads)), range(threads)
             )
@@ -82,6 +107,7 @@ class Gradients:
 
     def _gradient_graph(
         self,
+        keep_products: bool,
         weights: tf.Tensor,
         shares: tf.Tensor,
         levels: tf.Tensor,
@@ -89,7 +115,8 @@ class Gradients:
         keys: tf.Tensor,
         *noise: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        with scope.using(dropout_keys=keys if self._has_dropout else None, recompute=self.recompute):
+        keys = keys if self._has_dropout else None
+        with scope.using(dropout_keys=keys, recompute=self.recompute, keep_products=keep_products):
             forward = self.model.forward(weights, levels, noise, labels)
         loss = -tf.reduce_sum(shares * forward.log_weight)
         (gradient,) = tf.gradients(loss, weights, unconnected_gradients="zero")
@@ -103,17 +130,45 @@ class Gradients:
             size = math.ceil(per_thread / math.ceil(per_thread / self.model.micro_batch))
         return min(size, self.fitted or size)
 
+    def _plan(self, count: int) -> Plan:
+        """The fastest plan that needs half of the free memory at most. The rest is for all else."""
+        cores = backend.workers()
+        if backend.on_gpu():
+            return Plan(cores, cores, False)
+        if not self._is_planned:
+            size, weights = self.size(count), self.model.layout.size * self.model.dtype.size
+            specs = [tf.TensorSpec(shape, dtype) for shape, dtype in self._signature(size)]
+
+            def needs(plan: Plan) -> int:
+                each = self._graphs[plan.keep_products].peak_bytes(*specs) + weights
+                return each * min(plan.threads, math.ceil(count / size))
+
+            if not (self.plan and self.plan.cores == cores and needs(self.plan) <= self.memory):
+                plans = [Plan(cores, cores, True)] * (self.recompute and self.model.xla == "blocks")
+                plans += [Plan(cores, threads, False) for threads in range(cores, 0, -1)]
+                self.plan = next((plan for plan in plans if needs(plan) <= self.memory / 2), plans[-1])
+            if self.plan.threads < cores:
+                log.info("memory allows %d micro-batches at a time, on %d cores", self.plan.threads, cores)
+            self._is_planned = True
+        assert self.plan
+        return self.plan
+
+    def _signature(self, size: int) -> list[tuple[tuple[int, ...], tf.DType]]:
+        """The shapes and types of the graph's arguments."""
+        model = self.model
+        keys, noise = training_noise(model.noise_shapes, 0, 0, range(size))
+        own = [((model.layout.size,), model.dtype), ((size,), model.dtype)]
+        own += [((size, *model.shape), tf.uint8), ((size,), tf.int32)]
+        return own + [(array.shape, tf.as_dtype(array.dtype)) for array in (keys, *noise)]
+
     @contextlib.contextmanager
     def compiling(self, count: int) -> Iterator[None]:
         """Trace and compile for batches of `count` images in the background, while the block runs."""
 
         def rehearse() -> None:
-            size, model = self.size(count), self.model
-            keys, noise = training_noise(model.noise_shapes, 0, 0, range(size))
-            weights, shares = tf.zeros([model.layout.size], model.dtype), tf.zeros([size], model.dtype)
-            levels, labels = np.zeros((size, *model.shape), np.uint8), np.zeros(size, np.int32)
             with contextlib.suppress(Exception):  # a real fault will show again in the first step
-                self._graph(weights, shares, levels, labels, keys, *noise)
+                graph = self._graphs[self._plan(count).keep_products]
+                graph(*(tf.zeros(shape, dtype) for shape, dtype in self._signature(self.size(count))))
 
         with ThreadPoolExecutor(1) as background:
             if count and not backend.on_gpu():  # a GPU may not have the memory for both

@@ -32,6 +32,8 @@ class State:
     steps_at_scale: int = 0
     micro_batch: int | None = None
     """What rank 0 found to fit, if the device ran out of memory."""
+    plan: list[Any] | None = None
+    """How a CPU spent its memory, which decides the rounding: see `Gradients`."""
 
     skipped: int = 0
     skipped_in_a_row: int = 0

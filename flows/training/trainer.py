@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from flows import machine
 from flows.backend import tf
 from flows.data.store import DataChanged, ImageSet
 from flows.distributed import Group, StopSignals
@@ -30,7 +31,7 @@ from flows.runs.layout import Record, step_of
 from flows.training.batches import Batches
 from flows.training.config import TrainConfig
 from flows.training.datasets import Datasets
-from flows.training.gradients import Gradients
+from flows.training.gradients import Gradients, Plan
 from flows.training.monitor import Monitor
 from flows.training.optimizer import WEIGHTS, Optimizer
 from flows.training.schedules import Schedule
@@ -70,8 +71,10 @@ class Trainer(contextlib.AbstractContextManager):
         config, images = self.config, self.datasets.train
         self.last_step = config.last_step(len(images))
         self.schedule = Schedule(config.schedule, self.last_step)
-        self.gradients = Gradients(self.model, config.execution.micro_batch, config.execution.recompute)
         self.optimizer = Optimizer(config.update, self.model.layout, self.group)
+        memory = min(self.group.allgather(machine.free_memory() // self.group.local_size))
+        execution = config.execution
+        self.gradients = Gradients(self.model, execution.micro_batch, execution.recompute, memory)
         positions = self.group.share(config.total_bs)
         self.batches = Batches(
             images,
@@ -312,6 +315,7 @@ class Trainer(contextlib.AbstractContextManager):
         valid, optimizer = self.datasets.valid, self.optimizer
         known = {
             "micro_batch": self.gradients.fitted,
+            "plan": self.gradients.plan,
             "validated_on": valid and valid.full_identity(),
             "selected_on": None if self.state.best_step is None else self.description["images"]["valid"],
             "probe": {group: probe(self.model, optimizer.tensor(group)) for group in WEIGHTS},
@@ -387,6 +391,8 @@ class Trainer(contextlib.AbstractContextManager):
                 log.info(_COMPILING)
         if not self.config.execution.micro_batch:
             self.gradients.fitted = self.state.micro_batch
+        if checkpoints and self.state.plan:
+            self.gradients.plan = Plan(*self.state.plan)
         self.clock_zero -= self.state.seconds  # time whose steps were lost to a kill is not charged
 
     def _load(self, checkpoints: list[Path], from_origin: bool = True) -> None:
