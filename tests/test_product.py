@@ -27,7 +27,7 @@ for name in {list(COMMANDS)}:
 assert "tensorflow" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert all(f"flows {name}" in done.stdout for name in COMMANDS)
+    assert all(f"flows {name}" in done.stdout for name in COMMANDS) and "{None}" not in done.stdout
 
 
 def test_every_public_name_resolves():

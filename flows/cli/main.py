@@ -56,7 +56,9 @@ def _run(name: str, argv: list[str]) -> int:
     kind = pkgutil.resolve_name(f"flows.cli.{COMMANDS[name][0]}")
     on_ranks = "cluster" in kind.__dataclass_fields__
     with failing_together() if on_ranks else contextlib.nullcontext():
-        command: Any = tyro.cli(kind, prog=f"flows {name}", args=argv, config=(tyro.conf.OmitArgPrefixes,))
+        # None stands for leaving a flag out, so the help does not offer it.
+        style = [tyro.conf.OmitArgPrefixes, *[tyro.conf.DisallowNone] * bool({"-h", "--help"} & set(argv))]
+        command: Any = tyro.cli(kind, prog=f"flows {name}", args=argv, config=style)
         if hasattr(command, "as_typed"):  # it has to tell the flags that were typed from defaults
             command = command.as_typed(argv)
         if on_ranks and (code := relaunch(command.cluster, [name, *argv])) is not None:

@@ -1,6 +1,7 @@
 """Multi-head dot-product attention (Vaswani et al. 2017)."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from flows.nn.products import compiling, narrowed, transposed
 from flows.nn.reuse import compiled
 
 CACHED_SCORES = 2**17  # from this many scores per head, a CPU takes the heads one by one to stay in cache
+INIT_SCORES = 2**23  # at a time
 MAX_POSITIONS = 8192  # the scores of one image and four heads then take 1 GB
 
 
@@ -26,7 +28,8 @@ def attend(qkv: tf.Tensor, heads: int, causal: bool = False) -> tf.Tensor:
     """softmax(q kᵀ / √d) v: [N, T, 3 · heads · d], read as [q/k/v, head, d], to [N, T, heads · d]."""
     form = plain_attention if scope.current().plain else fast_attention
     if scope.initializing():  # a whole init batch of T × T scores would not fit in memory
-        return tf.concat(parallel_map(_program(form, heads, causal), tf.split(qkv, qkv.shape[0])), 0)
+        size = math.gcd(qkv.shape[0], max(1, INIT_SCORES // (heads * qkv.shape[1] ** 2)))
+        return tf.concat(parallel_map(_program(form, heads, causal), tf.split(qkv, qkv.shape[0] // size)), 0)
     return form(qkv, heads, causal)
 
 

@@ -9,7 +9,7 @@ from flows.models.bound import training_noise
 from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
 from flows.nn import scope
-from flows.training.gradients import Gradients
+from flows.training.gradients import Gradients, Plan
 from tests.helpers import smooth_images
 
 SPEC = resolve_spec(
@@ -44,6 +44,18 @@ def test_the_gradient_is_the_plain_one_dropout_included(model, micro_batch, reco
     gradient, terms = Gradients(model, micro_batch, recompute)(model.weights, IMAGES, 0, 3, POSITIONS)
     assert distance(gradient, expected) < 1e-4 < 0.01 < distance(plain_gradient(model, False)[0], expected)
     np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
+
+
+def test_less_memory_keeps_less_and_then_runs_fewer_threads_for_the_same_gradient(model, monkeypatch):
+    monkeypatch.setattr("flows.backend.workers", lambda: 2)
+    expected, plans = plain_gradient(model)[0], []
+    for memory in np.geomspace(1e7, 1e3, 200):
+        gradients = Gradients(model, 2, memory=memory)
+        gradients._graphs = plans[0][1]._graphs if plans else gradients._graphs  # traced once
+        if (plan := gradients._plan(5)) not in dict(plans):
+            plans.append((plan, gradients))
+            assert distance(gradients(model.weights, IMAGES, 0, 3, POSITIONS)[0], expected) < 1e-4
+    assert list(dict(plans)) == [Plan(2, 2, True), Plan(2, 2, False), Plan(2, 1, False)]
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

@@ -60,11 +60,11 @@ def test_a_gradient_without_a_finite_norm_changes_nothing(fit, bad):
 def test_the_micro_batch_that_fits_is_found_logged_and_kept(fit, caplog, monkeypatch):
     tried, traced = [], Gradients._gradient_graph
 
-    def within_memory(self, weights, shares, *rest):
+    def within_memory(self, keep, weights, shares, *rest):
         tried.append(shares.shape[0])
         if shares.shape[0] > room:
             raise tf.errors.ResourceExhaustedError(None, None, "OOM")
-        return traced(self, weights, shares, *rest)
+        return traced(self, keep, weights, shares, *rest)
 
     expected = stored_bytes(fit("given", steps=4, total_bs=32, micro_batch=2).checkpoint)
     monkeypatch.setattr(Gradients, "_gradient_graph", within_memory)
@@ -76,6 +76,17 @@ def test_the_micro_batch_that_fits_is_found_logged_and_kept(fit, caplog, monkeyp
     room = 0
     with pytest.raises(FlowsError, match="even with one image"):
         fit(steps=5, total_bs=32)
+
+
+def test_a_resume_keeps_the_plan_for_memory_while_it_fits(fit, monkeypatch):
+    def threads(name, steps, free):
+        monkeypatch.setattr("flows.machine.free_memory", lambda: free)
+        return read_checkpoint(fit(name, steps=steps).checkpoint, groups=()).state["plan"][1]
+
+    monkeypatch.setattr("flows.backend.workers", lambda: 2)
+    monkeypatch.setattr("flows.models.batching.Graph.peak_bytes", lambda *_: 10**6)
+    assert [threads("tight", 1, 3e6), threads("tight", 2, 1e9)] == [1, 1]
+    assert [threads("roomy", 1, 1e9), threads("roomy", 2, 3e6), threads("roomy", 3, 1.5e6)] == [2, 2, 1]
 
 
 @pytest.mark.parametrize("steps", [50, 6])
