@@ -82,7 +82,7 @@ def side_by_side(data: Path, flags: Flags) -> list[tuple[list[dict], dict]]:
     # A thread's affinity passes to the processes that it starts.
     with ThreadPoolExecutor(len(shares), initializer=lambda: os.sched_setaffinity(0, shares.pop())) as pool:
         runs = itertools.product(flags.families, OPTIMIZERS)
-        return list(pool.map(lambda run: train_and_score(*run, data, flags), runs))
+        return list(pool.map(lambda run: train_and_score(run[0], run[1], data, flags), runs))
 
 
 def main(flags: Flags) -> None:

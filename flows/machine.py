@@ -17,7 +17,7 @@ def cores() -> frozenset[int]:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """The bytes that this process may still take: the host's, or fewer in a container or a scheduler's job."""
+    """The bytes that this process may still take: the host's, or fewer in a container or a job."""
     free, own = [psutil.virtual_memory().available], root / "proc/self/cgroup"
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controller, path = line.split(":", 2)

@@ -25,8 +25,8 @@ from flows.settings import flag
 PRECISIONS = ("float32", "float64", "tf32", "bfloat16", "float16")
 MAX_PARAMETERS = 2**31 - 1  # the flat vector is split with 32-bit sizes
 NO_LABEL = -1
-# Positions × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's cache, and enough
-# to spread the cost of calling each program.
+# Positions × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's cache, and
+# enough to spread the cost of calling each program.
 CPU_TILES = {"none": 2**16, "whole": 2**17, "blocks": 2**18}
 GPU_TILE = 2**23
 

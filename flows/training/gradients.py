@@ -49,7 +49,7 @@ class Gradients:
         self.fitted: int | None = None
         """The micro-batch that was found to fit, once a larger one has not."""
         self.plan: Plan | None = None
-        """Chosen at the first step. One that is set before stands, if it is for these cores and still fits."""
+        """Chosen at the first step. An earlier one stands, if it is for these cores and still fits."""
         self._is_planned = False
         self._has_dropout = any(isinstance(m, Dropout) and m.rate for _, m in model.parts.walk())
         self._graphs = {
@@ -148,7 +148,7 @@ class Gradients:
                 plans += [Plan(cores, threads, False) for threads in range(cores, 0, -1)]
                 self.plan = next((plan for plan in plans if needs(plan) <= self.memory / 2), plans[-1])
             if self.plan.threads < cores:
-                log.info("memory allows %d micro-batches at a time, on %d cores", self.plan.threads, cores)
+                log.info("the free memory lets %d of %d cores work at a time", self.plan.threads, cores)
             self._is_planned = True
         assert self.plan
         return self.plan
@@ -157,7 +157,7 @@ class Gradients:
         """The shapes and types of the graph's arguments."""
         model = self.model
         keys, noise = training_noise(model.noise_shapes, 0, 0, range(size))
-        own = [((model.layout.size,), model.dtype), ((size,), model.dtype)]
+        own: list[Any] = [((model.layout.size,), model.dtype), ((size,), model.dtype)]
         own += [((size, *model.shape), tf.uint8), ((size,), tf.int32)]
         return own + [(array.shape, tf.as_dtype(array.dtype)) for array in (keys, *noise)]
 

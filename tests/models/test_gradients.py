@@ -1,5 +1,7 @@
 """Compiled blocks, recomputation, micro-batches and narrow types against the plain eager gradient."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -38,24 +40,27 @@ def model():
     return model
 
 
-@pytest.mark.parametrize(("micro_batch", "recompute"), [(2, True), (5, False)])
-def test_the_gradient_is_the_plain_one_dropout_included(model, micro_batch, recompute):
+@pytest.mark.parametrize(
+    ("micro_batch", "recompute", "memory"), [(2, True, 1e9), (2, True, 0), (5, False, 1e9)]
+)
+def test_the_gradient_is_the_plain_one_dropout_included(model, micro_batch, recompute, memory):
     expected, log_weight = plain_gradient(model)
-    gradient, terms = Gradients(model, micro_batch, recompute)(model.weights, IMAGES, 0, 3, POSITIONS)
+    gradient, terms = Gradients(model, micro_batch, recompute, memory)(model.weights, IMAGES, 0, 3, POSITIONS)
     assert distance(gradient, expected) < 1e-4 < 0.01 < distance(plain_gradient(model, False)[0], expected)
     np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
 
 
-def test_less_memory_keeps_less_and_then_runs_fewer_threads_for_the_same_gradient(model, monkeypatch):
+def test_less_memory_keeps_less_and_then_runs_fewer_threads(monkeypatch):
     monkeypatch.setattr("flows.backend.workers", lambda: 2)
-    expected, plans = plain_gradient(model)[0], []
-    for memory in np.geomspace(1e7, 1e3, 200):
-        gradients = Gradients(model, 2, memory=memory)
-        gradients._graphs = plans[0][1]._graphs if plans else gradients._graphs  # traced once
-        if (plan := gradients._plan(5)) not in dict(plans):
-            plans.append((plan, gradients))
-            assert distance(gradients(model.weights, IMAGES, 0, 3, POSITIONS)[0], expected) < 1e-4
-    assert list(dict(plans)) == [Plan(2, 2, True), Plan(2, 2, False), Plan(2, 1, False)]
+    model = Model(dataclasses.replace(SPEC, shape=(16, 16, 1)))
+    model.xla = "blocks"
+    gradients = Gradients(model, 4)
+    specs = [tf.TensorSpec(*spec) for spec in gradients._signature(4)]
+    lean, keeping = (gradients._graphs[keep].peak_bytes(*specs) + 4 * model.layout.size for keep in (0, 1))
+    assert keeping > 1.5 * lean
+    for memory, plan in (4 * keeping, (2, True)), (4 * lean, (2, False)), (4 * lean - 1, (1, False)):
+        gradients.memory, gradients.plan, gradients._is_planned = memory, None, False
+        assert gradients._plan(8) == Plan(2, *plan)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

@@ -68,6 +68,7 @@ def test_the_micro_batch_that_fits_is_found_logged_and_kept(fit, caplog, monkeyp
 
     expected = stored_bytes(fit("given", steps=4, total_bs=32, micro_batch=2).checkpoint)
     monkeypatch.setattr(Gradients, "_gradient_graph", within_memory)
+    monkeypatch.setattr("flows.models.batching.Graph.peak_bytes", lambda *_: 0)  # the host has room
     room = 2
     fit(steps=2, total_bs=32)
     assert max(tried) > 2 and "micro-batch: 2 of" in caplog.text
