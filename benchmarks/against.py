@@ -2,17 +2,17 @@
 
     python -m benchmarks.against REVISION --data DIR
 
-Each run is one new process that trains, scores and samples through the public interface alone.
+Each tree has a process that trains, scores and samples through the public interface alone. They take turns of a
+few seconds, one step or one call at a time, while the other waits.
 """
 
-import json
+import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ import tyro
 
 ROOT = Path(__file__).resolve().parents[1]
 MODELS: dict[str, dict[str, Any]] = {
-    "benchmark model": dict(model="flowpp-cifar10", filters=32, blocks=2, components=8, dropout_p=0, steps=5),
-    "flowpp-cifar10": dict(model="flowpp-cifar10", total_bs=8, init_bs=8, steps=3),
+    "benchmark model": dict(model="flowpp-cifar10", filters=32, blocks=2, components=8, dropout_p=0),
+    "flowpp-cifar10": dict(model="flowpp-cifar10", total_bs=8, init_bs=8),
 }
 
 
@@ -32,61 +32,77 @@ class Flags:
     revision: tyro.conf.Positional[str]
     data: Path
     """A folder with train_32x32.npy and valid_32x32.npy."""
-    pairs: int = 3
+    pairs: int = 7
+    """Turns of each tree, for each rate."""
+    starts: int = 3
+    """Processes of each tree, for the time to the first step."""
     models: tuple[str, ...] = tuple(MODELS)
 
 
-def measure(name: str, data: str, started: float) -> dict[str, float]:
-    """Seconds to the end of step 1, and then images a second."""
+def measure(name: str, data: str, pairs: int, started: float) -> None:
+    """Print the seconds to the end of step 1, and then the images a second of each turn."""
     import flows
 
-    def rate(work: Callable[[], object], count: int) -> float:
-        work()  # compiles
-        start = time.perf_counter()
-        work()
-        return count / (time.perf_counter() - start)
+    settings = dict(total_bs=32, steps=1 + pairs, valid_limit=0, sample_count=0, iw_samples=0) | MODELS[name]
+    count = settings["total_bs"]
 
-    settings, ends = dict(total_bs=32, valid_limit=0, sample_count=0, iw_samples=0) | MODELS[name], []
-    flows.train(data=data, logdir="run", hooks=lambda _: ends.append(time.time()), **settings)
-    count = 2 * settings["total_bs"]
+    def end_turn(is_rate: bool = True) -> None:
+        nonlocal started
+        seconds = time.time() - started
+        input(f"{count / seconds if is_rate else seconds}\n")
+        started = time.time()
+
+    flows.train(data=data, logdir="run", hooks=lambda trainer: end_turn(trainer.step > 1), **settings)
     model, images = flows.load("run"), np.load(Path(data, "valid_32x32.npy"))[:count]
-    return {
-        "first step, s": ends[0] - started,
-        "training": settings["total_bs"] / float(np.median(np.diff(ends))),
-        "log w": rate(lambda: model.log_weight(images), count),
-        "sampling": rate(lambda: model.sample(count), count),
-    }
+    for work in lambda: model.log_weight(images), lambda: model.sample(count):
+        work()  # compiles
+        started = time.time()
+        for _ in range(pairs):
+            work()
+            end_turn()
 
 
-def run(tree: Path, name: str, data: Path) -> dict[str, float]:
-    arguments = name, str(data.resolve()), time.time()
-    program = f"import json, runpy; print(json.dumps(runpy.run_path({__file__!r})['measure']{arguments}))"
+def turns(tree: Path, name: str, flags: Flags) -> Generator[float, None, None]:
+    """The figures of a new process, which works only while the next one is awaited."""
+    arguments = name, str(flags.data.resolve()), flags.pairs, time.time()
+    command = [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r})['measure']{arguments}"]
+    pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"PYTHONPATH": str(tree)}
-        done = subprocess.run(
-            [sys.executable, "-c", program], cwd=folder, env=environment, capture_output=True
-        )
-    if done.returncode:
-        sys.exit(done.stderr.decode())
-    return json.loads(done.stdout.splitlines()[-1])
+        process = subprocess.Popen(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(tree)}, **pipes)
+        assert process.stdout
+        try:
+            for line in process.stdout:
+                yield float(line)
+                print(file=process.stdin, flush=True)
+            sys.exit(f"{name} failed in {tree}")
+        finally:
+            process.kill()
+            process.wait()
+
+
+def show(label: str, pairs: list[tuple[float, ...]]) -> None:
+    before, now = np.transpose(pairs)
+    ratios = now / before
+    cells = " | ".join(f"{np.median(values):.3g}" for values in (before, now, ratios))
+    print(f"| {label} | {cells} | {ratios.min():.2f} to {ratios.max():.2f} |", flush=True)
 
 
 def main(flags: Flags) -> None:
-    print(f"| | {flags.revision} | this tree | ratio, median of {flags.pairs} pairs | range |")
-    print("|---|---|---|---|---|")
+    print(f"| | {flags.revision} | this tree | median ratio | range |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.run(
             ["git", "archive", flags.revision], cwd=ROOT, stdout=subprocess.PIPE, check=True
         )
         subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
         for name in flags.models:
-            pairs = [[run(tree, name, flags.data) for tree in (Path(old), ROOT)] for _ in range(flags.pairs)]
-            for figure in pairs[0][0]:
-                before, now = ([pair[side][figure] for pair in pairs] for side in (0, 1))
-                ratios = np.divide(now, before)
-                cells = [f"{statistics.median(values):.3g}" for values in (before, now, ratios)]
-                spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
-                print(f"| {name}: {figure} | {' | '.join(cells)} | {spread} |", flush=True)
+            firsts = []
+            for _ in range(flags.starts):  # a pair's processes end when it is dropped
+                pairs = zip(turns(Path(old), name, flags), turns(ROOT, name, flags), strict=True)
+                firsts.append(next(pairs))
+            show(f"{name}: first step, s", firsts)
+            for figure in "training", "log w", "sampling":
+                show(f"{name}: {figure}", list(itertools.islice(pairs, flags.pairs)))
+            del pairs
 
 
 if __name__ == "__main__":

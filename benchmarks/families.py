@@ -30,7 +30,7 @@ FAMILIES = {  # sized for some minutes on one core
     "flow++": f"--model flowpp-tiny --lr 7e-3 {SHORT_RUN}",
     "glow": f"--model glow --filters 64 --steps-per-level 8 --lr 5e-3 {SHORT_RUN}",
     "realnvp": f"--model realnvp --filters 16 --blocks 1 --lr 5e-3 {SHORT_RUN}",
-    "tarflow": f"--model tarflow-tiny --blocks 1 --lr 3e-3 {SHORT_RUN}",
+    "tarflow": f"--model tarflow-tiny --blocks 1 --lr 3e-3 --weight-decay 0 {SHORT_RUN}",
 }
 OPTIMIZERS = ("adam", "soap")
 CODECS = {
