@@ -2,8 +2,8 @@
 
     python -m benchmarks.against REVISION --data DIR
 
-Each tree has a process that trains, scores and samples through the public interface alone. They take turns of a
-few seconds, one step or one call at a time, while the other waits.
+Each tree has a process that trains, scores and samples through the public interface alone. They take
+turns of a few seconds, one step or one call at a time, while the other waits.
 """
 
 import itertools
