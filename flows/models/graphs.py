@@ -25,8 +25,8 @@ from flows.settings import flag
 PRECISIONS = ("float32", "float64", "tf32", "bfloat16", "float16")
 MAX_PARAMETERS = 2**31 - 1  # the flat vector is split with 32-bit sizes
 NO_LABEL = -1
-# Positions × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's cache, and
-# enough to spread the cost of calling each program.
+# Pixels, or patches, × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's
+# cache, and enough to spread the cost of calling each program.
 CPU_TILES = {"none": 2**16, "whole": 2**17, "blocks": 2**18}
 GPU_TILE = 2**23
 
@@ -64,9 +64,8 @@ class ModelGraphs:
             )
         self.xla = self.parts.xla
         self.one_program = self.xla == "whole"
-        tile = GPU_TILE if backend.on_gpu() else CPU_TILES[self.xla]
-        positions = max(1, self.shape[0] * self.shape[1] // (spec.patch or 1) ** 2)
-        self.micro_batch = max(1, min(256, tile // (positions * (spec.filters or 32))))
+        tile = GPU_TILE if backend.on_gpu() else CPU_TILES[self.xla] * (spec.patch or 1) ** 2
+        self.micro_batch = max(1, min(256, tile // (self.shape[0] * self.shape[1] * (spec.filters or 32))))
         self._programs: dict[bool, dict[Any, Any]] = collections.defaultdict(dict)  # with and without TF32
 
     def __repr__(self) -> str:
