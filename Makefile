@@ -6,7 +6,7 @@ HOROVOD_TESTS := tests/distributed tests/nn tests/bijections tests/models tests/
 FLOOR_TESTS := tests/test_*.py tests/data tests/ingest tests/reports tests/distributed/test_group.py \
 	tests/training/test_settings.py
 
-.PHONY: install demo test test-horovod test-sequences test-faults test-slurm test-floors lint
+.PHONY: install demo test test-slow test-horovod test-sequences test-faults test-slurm test-floors lint
 .PHONY: bench bench-families bench-against
 
 install: .venv/.installed
@@ -20,7 +20,10 @@ demo: install
 	$(BIN)/flows demo
 
 test: install
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m 'not (slow or faults or slurm)'
+
+test-slow: install
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 test-horovod:
 	scripts/horovod-env.sh

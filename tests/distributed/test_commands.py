@@ -146,6 +146,7 @@ def test_scores_and_samples_match_one_process(pair, data, reference, tmp_path, e
     assert not (tmp_path / "1").exists()
 
 
+@pytest.mark.slow
 def test_fewer_images_than_ranks(pair, train, data, reference, tmp_path):
     preset = ["--model", "realnvp", "--filters", 4, "--blocks", 1, "--scales", 1, "--steps-per-level", 1]
     alone(*train(tmp_path / "one", *preset, "--total-bs", 1, "--valid-limit", 1))

@@ -124,6 +124,7 @@ def test_damaged_progress_is_reported_and_replaced(again, tmp_path, caplog, dama
     assert again(4) == 44
 
 
+@pytest.mark.slow
 def test_a_kill_and_a_signal_and_other_ranks_give_the_same_result(bell, data, tmp_path):
     out = tmp_path / "out" / "r.json"
     flags = [

@@ -21,7 +21,13 @@ def hint(preset):
     return preset if preset.startswith("flowpp-imagenet64") else None
 
 
-@pytest.mark.parametrize("preset", PUBLISHED)
+@pytest.mark.parametrize(
+    "preset",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name.endswith(("32", "64")) else [])
+        for name in PUBLISHED
+    ],
+)
 def test_agrees_with_the_authors_program(preset, shared, tmp_path):
     expected = np.load(shared / "reference" / preset / "expected.npz")
     flows.import_tf1(shared / "reference" / preset / "model-1000", tmp_path, hint(preset))

@@ -79,6 +79,7 @@ def test_two_ranks_follow_one_through_an_uneven_batch_and_a_signal(fit, data, tm
     assert fit("first/run", steps=10, total_bs=5, flip=True).step == 10
 
 
+@pytest.mark.slow
 def test_ranks_that_differ_are_refused(data, tmp_path):
     np.save(tmp_path / "other.npy", smooth_images(40, (4, 4, 3), seed=7))
     flags = [*TOY, "--logdir", tmp_path / "run", "--steps", 2, "--valid-data", data, "--data"]

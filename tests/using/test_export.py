@@ -20,6 +20,7 @@ np.savez("out.npz", bpd=bpd, images=saved.decode(latents))
 """
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs_gives_the_same_numbers_without_the_package(vflow, tmp_path):
     model, checkpoint, data = vflow
     flows("export", checkpoint, "--out", tmp_path / "saved")
