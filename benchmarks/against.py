@@ -80,7 +80,7 @@ def turns(tree: Path, name: str, flags: Flags) -> Generator[float, None, None]:
             process.wait()
 
 
-def show(label: str, pairs: list[tuple[float, ...]]) -> None:
+def show(label: str, pairs: list[tuple[float, float]]) -> None:
     before, now = np.transpose(pairs)
     ratios = now / before
     cells = " | ".join(f"{np.median(values):.3g}" for values in (before, now, ratios))
