@@ -20,7 +20,16 @@ from flows.evaluation.records import add_draws, no_draws
 from flows.models.sums import in_bits, milestones
 
 DIMS = 3072
-SYNTHETIC = ("alike", "lognormal", "rare wide", "rare skewed", "rare bad draws", "rare spikes")
+SYNTHETIC = (
+    "alike",
+    "lognormal",
+    "student",
+    "rare wide",
+    "rare skewed",
+    "rare long tail",
+    "rare bad draws",
+    "rare spikes",
+)
 
 
 class Coverage(NamedTuple):
@@ -40,8 +49,10 @@ def synthetic(case: str, count: int, iw_samples: int) -> np.ndarray:
     cases = {
         "alike": lambda: usual,
         "lognormal": lambda: usual * rng.lognormal(-0.5, 1, (count, 1)),
+        "student": lambda: 10 * rng.standard_t(5, shape),
         "rare wide": lambda: np.where(rare, 50 * usual, usual),
         "rare skewed": lambda: np.where(rare, -rng.exponential(500, shape), usual),
+        "rare long tail": lambda: np.where(rare, rng.exponential(100, shape), usual),
         "rare bad draws": lambda: usual - 1000 * (rng.random(shape) < 0.001),
         "rare spikes": lambda: usual + 1000 * (rare & (np.arange(iw_samples) == 0)),
     }
