@@ -26,6 +26,10 @@ FIRST_SUBSET = 32
 GROWTH = 1.2
 CAUTION = 1.15
 """Widens the interval. A subset that stops growing when its variance looks small tends to understate it."""
+WIDE = 6
+"""An image is wide if its pair gain is over this many times the mean."""
+WIDE_DOUBT = 4
+"""How many times its predicted gain a wide image may be off by. A long upper tail shows little in a pair."""
 
 Request = tuple[np.ndarray, int]
 """Rows of the data, and the number of draws that they are to reach."""
@@ -121,6 +125,10 @@ class Plan:
             sampling *= (pairs.mean() / seen) ** 2
         # The next image might have had no gain, or twice as much, however alike these ones are.
         sampling += (1 - len(deep) / self.count) * (ratio * pairs.mean() / len(deep)) ** 2
+        # Wide images may have a ratio of their own, so the subset must hold several if they matter.
+        wide = pairs > WIDE * pairs.mean()
+        unseen = np.delete(pairs * wide, estimate.subset).sum() / self.count
+        sampling += (WIDE_DOUBT * ratio * unseen / (1 + wide[estimate.subset].sum())) ** 2
 
         # Half of an image's draws differ from all of them by as much as those differ from infinitely many.
         half = self.at(draws // 2)

@@ -31,6 +31,7 @@ def test_pair_gains_do_not_depend_on_how_the_draws_were_cut():
         ("lognormal", 1000, 0.001),
         ("rare wide", 1000, 0.002),
         ("rare skewed", 1000, 0.002),
+        ("rare long tail", 2000, 0.001),
     ],
 )
 def test_the_interval_holds_the_full_figure(case, count, tolerance):
