@@ -26,9 +26,9 @@ FIRST_SUBSET = 32
 GROWTH = 1.2
 CAUTION = 1.15
 """Widens the interval. A subset that stops growing when its variance looks small tends to understate it."""
-WIDE = 6
-"""An image is wide if its pair gain is over this many times the mean."""
-WIDE_DOUBT = 4
+WIDE = 9
+"""An image is wide if its pair gain is over this many times the mean, which chance alone seldom gives."""
+WIDE_DOUBT = 6
 """How many times its predicted gain a wide image may be off by. A long upper tail shows little in a pair."""
 
 Request = tuple[np.ndarray, int]
