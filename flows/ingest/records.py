@@ -73,13 +73,15 @@ def read_cifar(entry: Entry, request: Request) -> Iterator[Piece]:
 # As much of tf.train.Example as images need.
 _SCHEMA = """
 name: "example.proto"
-message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
-message_type { name: "Features" field { name: "items" number: 1 label: LABEL_REPEATED type_name: "Item" } }
+message_type { name: "Example" field { name: "features" number: 1 type: TYPE_MESSAGE type_name: "Features" } }
+message_type { name: "Features"
+    field { name: "items" number: 1 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: "Item" } }
 message_type { name: "Item"
-    field { name: "key" number: 1 type: TYPE_STRING } field { name: "value" number: 2 type_name: "Feature" } }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type: TYPE_MESSAGE type_name: "Feature" } }
 message_type { name: "Feature"
-    field { name: "strings" number: 1 type_name: "Strings" }
-    field { name: "ints" number: 3 type_name: "Ints" } }
+    field { name: "strings" number: 1 type: TYPE_MESSAGE type_name: "Strings" }
+    field { name: "ints" number: 3 type: TYPE_MESSAGE type_name: "Ints" } }
 message_type { name: "Strings" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
 message_type { name: "Ints" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
 """
