@@ -101,7 +101,10 @@ class World:
         else:
             assert main(line.split()) in (0, 1)
         for path, content in before.items():
-            if not (owned and path.parts[0] == run):
+            original = Path(run, *path.parts[1:])
+            if f"--mirror {path.parts[0]} " in line and before.get(original) == content:
+                assert path.read_bytes() in (content, original.read_bytes())  # a copy may follow its original
+            elif not (owned and path.parts[0] == run):
                 assert path.read_bytes() == content, f"`flows {line}` changed {path}"
         for path, tensors in weights.items():
             np.testing.assert_equal(read_checkpoint(path, ["raw"]).tensors, tensors)
