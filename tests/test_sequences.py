@@ -101,10 +101,11 @@ class World:
         else:
             assert main(line.split()) in (0, 1)
         for path, content in before.items():
-            original = Path(run, *path.parts[1:])
-            if f"--mirror {path.parts[0]} " in line and before.get(original) == content:
+            folder, original = path.parts[0], Path(run, *path.parts[1:])
+            in_mirror = f"--mirror {folder} " in line and Run(folder).config not in before
+            if in_mirror and before.get(original) == content:
                 assert path.read_bytes() in (content, original.read_bytes())  # a copy may follow its original
-            elif not (owned and path.parts[0] == run):
+            elif not (owned and folder == run):
                 assert path.read_bytes() == content, f"`flows {line}` changed {path}"
         for path, tensors in weights.items():
             np.testing.assert_equal(read_checkpoint(path, ["raw"]).tensors, tensors)
