@@ -1,15 +1,18 @@
 """Coupling = partition × conditioner × elementwise map (Dinh et al. 2017, arXiv 1605.08803)."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, total
 from flows.bijections.numerics import bisect, bracket
 from flows.bijections.partitions import Merge, Partition
 from flows.nn.layers import with_context
-from flows.nn.module import Fault, Module, Shape
+from flows.nn.module import Fault, Initializer, Module, Shape, normal
 from flows.nn.products import transposed
 from flows.nn.reuse import reusable
 
@@ -34,6 +37,7 @@ class Elementwise(Module):
     """
 
     count: int
+    has_components = False  # whether h holds interchangeable parts, as a mixture's does
 
     def formula(self, x: tf.Tensor, h: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
@@ -127,6 +131,9 @@ class Coupling(Bijection):
         a, b = shape
         self.network = self.child("net", self.conditioner(a, b[-1] * self.elementwise.count, context))
         self.child("map", self.elementwise)
+        if self.elementwise.has_components:  # from a last layer of zeros, they would stay alike for ever
+            for parameter in self.network.parameters().values():
+                parameter.initializer = functools.partial(_no_zero_matrix, parameter.initializer)
         return shape
 
     def forward(self, x: Value, context: Context = None) -> Result:
@@ -138,6 +145,11 @@ class Coupling(Bijection):
         a, b = y
         b, logdet = self.elementwise.inverse(b, self.network(a, context))
         return [a, b], logdet
+
+
+def _no_zero_matrix(initializer: Initializer, rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    values = initializer(rng, shape)
+    return values if len(shape) < 2 or np.any(values) else normal(1e-3)(rng, shape)
 
 
 class Conditional(Bijection):

@@ -60,10 +60,7 @@ def construct_published(spec: ModelSpec, *, additive: bool = False, top_prior: b
     if additive and spec.coupling != "affine":
         raise FlowsError(f"--model-arg additive and --coupling {spec.coupling} both name the map: drop one")
     theirs = Additive if additive else SigmoidAffine if spec.coupling == "affine" else None
-    # From a last layer of zeros, the components of a mixture would stay alike for ever.
-    style = functools.partial(
-        Network, spec.filters, spec.blocks, spec.dropout_p or 0.0, 0 if theirs else 1e-3
-    )
+    style = functools.partial(Network, spec.filters, spec.blocks, spec.dropout_p or 0.0)
 
     def step() -> Bijection:
         return _step(spec, ActNorm(), Orthogonal(), style, theirs() if theirs else common.elementwise(spec))
@@ -244,24 +241,17 @@ class Layer(Module):
 
 
 class Network(Module):
-    """A 3×3 layer, `blocks` 1×1 layers and a 3×3 layer that starts near zero, with ReLU between."""
+    """A 3×3 layer, `blocks` 1×1 layers and a 3×3 layer that starts at zero, with ReLU between."""
 
     def __init__(
-        self,
-        width: int,
-        blocks: int,
-        dropout_p: float,
-        last_deviation: float,
-        shape: Shape,
-        outputs: int,
-        context: Shape | None,
+        self, width: int, blocks: int, dropout_p: float, shape: Shape, outputs: int, context: Shape | None
     ) -> None:
         super().__init__()
         hidden = functools.partial(Layer, outputs=width, deviation=0.05, fit=True)
         self.first = self.child("proj_in", hidden(shape, context=context))
         self.blocks = [self.child(f"block{i}", hidden((width,), kernel=1)) for i in range(blocks)]
         self.dropout = self.child("dropout", Dropout(dropout_p))
-        self.last = self.child("proj_out", Layer((width,), outputs, deviation=last_deviation))
+        self.last = self.child("proj_out", Layer((width,), outputs))
 
     def __call__(self, x: tf.Tensor, context: Context = None) -> tf.Tensor:
         h = tf.nn.relu(self.first(x, context))

@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit, softmax
 
-from flows import LogisticMixture, Norm
+from flows import LogisticMixture, Model, Norm
 from flows.backend import tf
+from flows.models.bound import training_noise
+from flows.models.registry import resolve_spec
+from flows.models.spec import ModelSettings
 from flows.nn import scope
 from flows.nn.layout import bind
+from tests.helpers import smooth_images
 
 K, M = 4, 4000
 
@@ -65,3 +69,24 @@ def test_norm_clamps_its_gain():
         y, logdet = norm.forward(tf.ones([1, 1, 1, 2]))
     np.testing.assert_allclose(np.ravel(y), [1e-10, 2], rtol=1e-6)
     np.testing.assert_allclose(logdet, [np.log(2e-10)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("preset", ["realnvp", "glow", "glow-cifar10"])
+def test_components_get_different_gradients_from_a_conditioner_that_starts_at_zero(preset):
+    settings = ModelSettings(
+        coupling="mixture", components=2, filters=4, blocks=1, steps_per_level=1, scales=1
+    )
+    model = Model(resolve_spec(preset, (32, 32, 3), settings))
+    model.xla = "none"
+    images = smooth_images(2, model.shape)
+    model.initialize(images)
+    noise = training_noise(model.noise_shapes, 0, 0, [0, 1])[1]
+    with tf.GradientTape() as tape:
+        tape.watch(model.weights)
+        log_weight = model.forward(model.weights, images, noise).log_weight
+    gradient = tape.gradient(log_weight, model.weights).numpy()
+    paths = [path for path in model.layout.slices if path.endswith("coupling/net/proj_out/W")]
+    assert paths
+    for path in paths:
+        first, second = gradient[model.layout.slices[path]].reshape(-1, 8)[:, 4:6].T  # the two means
+        assert np.linalg.norm(first - second) > 1e-4 * np.linalg.norm(first)
