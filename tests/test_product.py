@@ -34,6 +34,7 @@ def test_every_public_name_resolves():
     assert all(getattr(flows, name) for name in flows.__all__)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_leaves_a_grid(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path), "--steps", "40"]) == 0
     assert "bits/dim" in capsys.readouterr().out

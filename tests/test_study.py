@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import flows
 from examples.study import Tails
@@ -18,6 +19,7 @@ PAGE = (ROOT / "docs" / "own-flow.md").read_text()
 QUICK = "--steps 4 --filters 4 --attention False --dequantizer uniform --sample-count 0 --iw-samples 0"
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_dataset(tmp_path / "data", (4, 4, 3))
@@ -31,6 +33,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert json.loads(Path("tails.json").read_text())["model"]["model_args"] == {"bound": 0.5}
 
 
+@pytest.mark.slow
 def test_the_notebook(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = dict(flows=flows, tf=tf, Tails=Tails, images=smooth_images(32, (4, 4, 1)))

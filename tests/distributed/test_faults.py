@@ -70,10 +70,12 @@ def test_a_silent_rank_ends_the_job(rank):
         )
 
 
+@pytest.mark.slow
 def test_slow_work_is_no_stall():
     assert finish(scenario("slow_chief")) == ""
 
 
+@pytest.mark.slow
 def test_a_job_suspended_as_a_whole_carries_on():
     with Job(scenario("steps", 3)) as job:
         job.wait_for("running")
@@ -84,6 +86,7 @@ def test_a_job_suspended_as_a_whole_carries_on():
         assert "silent" not in job.finish(expect=75)
 
 
+@pytest.mark.slow
 def test_a_hung_transfer_ends_the_job():
     assert finish(scenario("hung_transfer"), expect=1).count("a transfer between them has hung") == 1
 

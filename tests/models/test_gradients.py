@@ -63,6 +63,7 @@ def test_less_memory_keeps_less_and_then_runs_fewer_threads(monkeypatch):
         assert gradients._plan(8) == Plan(2, *plan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_narrow_networks_stay_close_to_float32(model, precision):
     narrow = Model(SPEC, precision=precision)
