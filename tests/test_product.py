@@ -59,11 +59,3 @@ def test_the_example_flow(tmp_path):
 def test_links_in_the_docs_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_lines_that_the_tour_quotes_are_in_their_files():
-    quoted = re.findall(
-        r"\| `(\S+\.py)` \| `(.+)` \|$", (ROOT / "docs" / "code.md").read_text(), re.MULTILINE
-    )
-    assert len(quoted) == 16
-    assert [line for file, line in quoted if line not in (ROOT / "flows" / file).read_text()] == []

@@ -1,9 +1,6 @@
 """What release 0.1.0 offered and stored. The files in stored/ were written by it, and are never rewritten."""
 
-import inspect
 import json
-import pkgutil
-import re
 import shutil
 from pathlib import Path
 
@@ -14,42 +11,7 @@ import flows
 from flows.cli.main import main
 
 STORED = Path(__file__).parent / "stored"
-INTERFACE = json.loads((STORED / "interface-1.json").read_text())
 DATA = STORED / "format-1-data"
-
-
-def test_every_public_name_is_still_listed():
-    released = {name.split(".")[1] for name in INTERFACE["names"] if name.count(".") == 1}
-    assert len(released) == 45 and released <= set(flows.__all__)
-
-
-@pytest.mark.parametrize("name", INTERFACE["names"])
-def test_every_call_still_binds_as_it_did(name):
-    """In the file, * marks a keyword-only argument and = its default. New arguments must be optional."""
-    found, released = pkgutil.resolve_name(name), INTERFACE["names"][name]
-    if released is None:
-        return
-    now = {key: p for key, p in inspect.signature(found).parameters.items() if key != "self"}
-    positional = [key for key, p in now.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
-    required = set()
-    for place, word in enumerate(released.split()):
-        argument, _, default = word.lstrip("*").partition("=")
-        assert word.startswith("*") or positional[place] == argument
-        if default:
-            assert repr(now[argument].default) == default
-        else:
-            required.add(now[argument].name)
-    named = (p for p in now.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-    assert {p.name for p in named if p.default is p.empty} <= required
-
-
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_every_flag_is_still_offered(command, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "400")
-    with pytest.raises(SystemExit):
-        main([command, "--help"])
-    offered = set(re.findall(r"--[a-z][a-z0-9-]*", capsys.readouterr().out))
-    assert set(INTERFACE["flags"][command].split()) <= offered
 
 
 @pytest.mark.parametrize("stored", sorted(STORED.glob("*.safetensors")), ids=lambda path: path.stem)

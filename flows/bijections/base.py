@@ -38,7 +38,7 @@ class Bijection(Module):
         raise NotImplementedError
 
 
-def total(x: tf.Tensor) -> tf.Tensor:
+def sum_per_image(x: tf.Tensor) -> tf.Tensor:
     """The sum over each image: [N, ...] to [N]."""
     return tf.reduce_sum(x, list(range(1, x.shape.rank)))
 
@@ -49,7 +49,7 @@ def per_image(value: Value, logdet: tf.Tensor | float = 0.0) -> tf.Tensor:
     return tf.zeros(tf.shape(first)[:1], first.dtype) + logdet
 
 
-def shaped(layer: object, x: Value, result: Result) -> Result:
+def check_logdet_shape(layer: object, x: Value, result: Result) -> Result:
     """The `result` of `layer` for `x`, if it is a value and a number for each image."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise Fault(layer, "it must return a pair: the value, and its log-determinant")
@@ -83,7 +83,7 @@ class Chain(_Composite):
     def forward(self, x: Value, context: Context = None) -> Result:
         logdets = []
         for part in self.parts:
-            x, logdet = shaped(part, x, part.forward(x, context))
+            x, logdet = check_logdet_shape(part, x, part.forward(x, context))
             scope.observe(part, (x, logdet))
             logdets.append(logdet)
         return x, _sum(x, logdets)
@@ -126,7 +126,7 @@ class Parallel(_Composite):
     def forward(self, x: Value, context: Context = None) -> Result:
         return _joined(
             [
-                shaped(part, item, part.forward(item, context))
+                check_logdet_shape(part, item, part.forward(item, context))
                 for part, item in zip(self.parts, x, strict=True)
             ]
         )

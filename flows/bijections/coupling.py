@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, total
+from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, sum_per_image
 from flows.bijections.numerics import bisect, bracket
 from flows.bijections.partitions import Merge, Partition
 from flows.nn.layers import with_context
@@ -78,7 +78,7 @@ class Elementwise(Module):
                 raise Fault(
                     self, f"`{method}` gave shape {found.shape} for {flat.shape}: a number per element"
                 )
-        return tf.reshape(y, [-1, x.shape[1]]), total(tf.reshape(log_slope, [-1, x.shape[1]]))
+        return tf.reshape(y, [-1, x.shape[1]]), sum_per_image(tf.reshape(log_slope, [-1, x.shape[1]]))
 
 
 def _on_images(map: Elementwise, method: str, x: tf.Tensor, h: tf.Tensor) -> Result:

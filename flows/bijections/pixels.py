@@ -3,7 +3,7 @@
 import math
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Context, Result, per_image, total
+from flows.bijections.base import Bijection, Context, Result, per_image, sum_per_image
 from flows.bijections.numerics import log_sigmoid_slope
 
 
@@ -22,10 +22,12 @@ class Logit(Bijection):
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
         log_low = tf.math.log(self.margin + self.slope * x)
         log_high = tf.math.log(self.margin + self.slope * (self.levels - x))
-        return log_low - log_high, total(math.log(self.slope) - log_low - log_high)
+        return log_low - log_high, sum_per_image(math.log(self.slope) - log_low - log_high)
 
     def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
-        return (tf.sigmoid(y) - self.margin) / self.slope, total(log_sigmoid_slope(y) - math.log(self.slope))
+        return (tf.sigmoid(y) - self.margin) / self.slope, sum_per_image(
+            log_sigmoid_slope(y) - math.log(self.slope)
+        )
 
 
 class Rescale(Bijection):

@@ -22,7 +22,7 @@ from flows.bijections.base import (
     Result,
     Shapes,
     per_image,
-    total,
+    sum_per_image,
 )
 from flows.bijections.coupling import Conditioner, Coupling, Elementwise
 from flows.bijections.linear import Norm, Pointwise, PointwiseLU
@@ -196,11 +196,11 @@ class TopPrior(Bijection):
 
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
         mean, log_deviation = self._gaussian(x, context)
-        return (x - mean) * tf.exp(-log_deviation), -total(log_deviation)
+        return (x - mean) * tf.exp(-log_deviation), -sum_per_image(log_deviation)
 
     def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
         mean, log_deviation = self._gaussian(y, context)
-        return y * tf.exp(log_deviation) + mean, total(log_deviation)
+        return y * tf.exp(log_deviation) + mean, sum_per_image(log_deviation)
 
 
 class Layer(Module):

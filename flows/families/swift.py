@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Chain, Context, Parallel, Result, Shapes, total
+from flows.bijections.base import Bijection, Chain, Context, Parallel, Result, Shapes, sum_per_image
 from flows.bijections.coupling import Conditional
 from flows.bijections.linear import Norm
 from flows.bijections.partitions import Channels, Merge
@@ -155,7 +155,7 @@ class PixelAutoregressive(Bijection):
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
         mixture, pixels = self._mixtures(x, context)
         y, log_slope = mixture.apply(pixels, _features_first(x) - pixels)
-        logdet = total(tf.reshape(tf.reduce_sum(log_slope, 0), [-1, *x.shape[1:3]]))
+        logdet = sum_per_image(tf.reshape(tf.reduce_sum(log_slope, 0), [-1, *x.shape[1:3]]))
         return tf.reshape(tf.transpose(y), [-1, *x.shape[1:]]), logdet
 
     @reusable
@@ -190,7 +190,7 @@ class PixelAutoregressive(Bijection):
         wavefronts = SKEW * (height - 1) + width
         _, memory = tf.while_loop(lambda number, _: number < wavefronts, advance, (tf.constant(0), memory))
         x = Wavefront.from_memory(memory["values"], height, width)
-        return x, -total(Wavefront.from_memory(memory["log_slopes"], height, width))
+        return x, -sum_per_image(Wavefront.from_memory(memory["log_slopes"], height, width))
 
 
 def _features_first(images: tf.Tensor) -> tf.Tensor:

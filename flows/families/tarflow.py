@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, per_image, total
+from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, per_image, sum_per_image
 from flows.bijections.partitions import Reverse, Squeeze
 from flows.bijections.pixels import Rescale
 from flows.errors import FlowsError
@@ -79,7 +79,7 @@ class TransformerAffine(Bijection):
         with self._layer_by_layer():
             shifted = tf.pad(self.network(tokens, context)[:, :-1], [[0, 0], [1, 0], [0, 0]])
         a, b = tf.split(shifted, 2, -1)
-        return tf.reshape((tokens - b) * tf.exp(-a), [-1, *x.shape[1:]]), -total(a)
+        return tf.reshape((tokens - b) * tf.exp(-a), [-1, *x.shape[1:]]), -sum_per_image(a)
 
     @reusable
     def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
@@ -98,7 +98,12 @@ class TransformerAffine(Bijection):
                 h += weight * (h - primed)
             a, b = tf.split(h, 2, -1)
             x = tf.gather(tokens, t + 1) * tf.exp(a) + b
-            return t + 1, tf.tensor_scatter_nd_update(tokens, [[t + 1]], x[None]), logdet + total(a), caches
+            return (
+                t + 1,
+                tf.tensor_scatter_nd_update(tokens, [[t + 1]], x[None]),
+                logdet + sum_per_image(a),
+                caches,
+            )
 
         tokens = tf.transpose(tf.reshape(y, [-1, *self.tokens]), [1, 0, 2])
         caches = self.network.empty_caches(passes * tf.shape(y)[0], y.dtype)

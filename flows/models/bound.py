@@ -17,7 +17,7 @@ import numpy as np
 
 from flows import seeds
 from flows.backend import tf
-from flows.bijections.base import Bijection, Context, Value, per_image, shaped
+from flows.bijections.base import Bijection, Context, Value, check_logdet_shape, per_image
 from flows.errors import FlowsError
 from flows.models.densities import Density
 from flows.models.lifts import Lift
@@ -96,12 +96,14 @@ def build_forward(
             return Forward(log_p, Terms(per_image(x), per_image(x), log_p), v, None, y)
         if context is None:
             context = dequant_context(parts, x)
-        u, log_q_u = shaped(parts.dequant_flow, x, parts.dequant_flow.draw(noise[0], context))
+        u, log_q_u = check_logdet_shape(parts.dequant_flow, x, parts.dequant_flow.draw(noise[0], context))
         v = x + tf.minimum(u, 1 - levels * float(np.finfo(x.dtype.as_numpy_dtype).eps) / 2)  # never x + 1
-        p, logdet_preprocess = shaped(parts.preprocess, v, parts.preprocess.forward(v))
+        p, logdet_preprocess = check_logdet_shape(parts.preprocess, v, parts.preprocess.forward(v))
         z, log_q_z = None, per_image(x)
         if posterior_flow:
-            z, log_q_z = shaped(posterior_flow, p, posterior_flow.draw(noise[1], posterior_flow.context(p)))
+            z, log_q_z = check_logdet_shape(
+                posterior_flow, p, posterior_flow.draw(noise[1], posterior_flow.context(p))
+            )
             p = tf.concat([p, z], -1)
         log_p, y = log_density(parts, p, condition)
     terms = Terms(-log_q_u, -log_q_z, log_p + logdet_preprocess)
@@ -110,8 +112,10 @@ def build_forward(
 
 def log_density(parts: Parts, p: tf.Tensor, condition: Context = None) -> tuple[tf.Tensor, Value]:
     """The change of variables: log base(y) + log|det ∂y/∂p|, and the latent y = flow(p)."""
-    y, logdet = shaped(parts.flow, p, parts.flow.forward(p, condition))
-    log_bases = [shaped(parts.base, p, (item, parts.base.log_prob(item)))[1] for item in tf.nest.flatten(y)]
+    y, logdet = check_logdet_shape(parts.flow, p, parts.flow.forward(p, condition))
+    log_bases = [
+        check_logdet_shape(parts.base, p, (item, parts.base.log_prob(item)))[1] for item in tf.nest.flatten(y)
+    ]
     return tf.add_n(log_bases) + logdet, y
 
 

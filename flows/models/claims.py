@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Context, Shapes, Value, shaped
+from flows.bijections.base import Bijection, Context, Shapes, Value, check_logdet_shape
 from flows.bijections.coupling import Elementwise
 from flows.bijections.jacobian import Map, flat, image, jacobian
 from flows.models.densities import Density, StandardNormal
@@ -28,7 +28,7 @@ def images_apart(layer: object, run: Callable[..., Any], inputs: tuple[Any, ...]
     """An image's result is the same alone as in its batch."""
     result = run(*inputs)
     if isinstance(layer, Bijection):
-        shaped(layer, inputs[0], result)
+        check_logdet_shape(layer, inputs[0], result)
     tensors = [item for item in tf.nest.flatten([inputs, result]) if tf.is_tensor(item)]
     if len({tuple(item.shape[:1]) for item in tensors}) != 1 or not tensors[0].shape[:1]:
         return True  # an inner layer that does not work on batches; its parent is checked
@@ -52,7 +52,7 @@ def invertible(layer: Bijection, x: Value, context: Context = None) -> bool:
     if flat(y).shape != flat(x).shape:
         raise Fault(layer, f"{flat(x).shape[1]} values went in, but {flat(y).shape[1]} came out")
     with contextlib.suppress(NotImplementedError):
-        back, opposite = shaped(layer, y, layer.inverse(y, context))
+        back, opposite = check_logdet_shape(layer, y, layer.inverse(y, context))
         if not _sound(flat(back)):
             return False
         if off := _off(flat(back), flat(x), VALUE_ERROR, RARELY):
@@ -154,7 +154,7 @@ def normalised(base: Density, latent: Shapes) -> None:
 
     def log_prob(rows: np.ndarray) -> np.ndarray:
         y = tf.reshape(tf.constant(np.broadcast_to(rows, (len(rows), size)), tf.float32), [-1, *latent])
-        return np.asarray(shaped(base, y, (y, base.log_prob(y)))[1], float)
+        return np.asarray(check_logdet_shape(base, y, (y, base.log_prob(y)))[1], float)
 
     each = np.concatenate([log_prob(rows[:, None]) for rows in np.array_split(grid, 1 + size // 4096)]) / size
     mixed = rng.choice(np.flatnonzero(each > np.nanmax(each) - 5), (2, size))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from flows.backend import tf
-from flows.bijections.base import total
+from flows.bijections.base import sum_per_image
 from flows.bijections.numerics import log_sigmoid_slope
 
 
@@ -22,7 +22,7 @@ class Density:
 
 class StandardNormal(Density):
     def log_prob(self, y: tf.Tensor) -> tf.Tensor:
-        return -0.5 * total(tf.square(y)) - 0.5 * math.log(2 * math.pi) * math.prod(y.shape[1:])
+        return -0.5 * sum_per_image(tf.square(y)) - 0.5 * math.log(2 * math.pi) * math.prod(y.shape[1:])
 
     def draw(self, rng: np.random.Generator, size: int) -> np.ndarray:
         return rng.standard_normal(size)
@@ -30,7 +30,7 @@ class StandardNormal(Density):
 
 class StandardLogistic(Density):
     def log_prob(self, y: tf.Tensor) -> tf.Tensor:
-        return total(log_sigmoid_slope(y))
+        return sum_per_image(log_sigmoid_slope(y))
 
     def draw(self, rng: np.random.Generator, size: int) -> np.ndarray:
         return rng.logistic(size=size)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Context, per_image, total
+from flows.bijections.base import Bijection, Context, per_image, sum_per_image
 from flows.bijections.coupling import Conditioner
 from flows.bijections.numerics import log_sigmoid_slope
 from flows.models.densities import StandardNormal
@@ -66,7 +66,7 @@ class FlowLift(Lift):
 
     def draw(self, noise: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
         logits, logdet = self.flow.forward(noise, context)
-        log_q = StandardNormal().log_prob(noise) - logdet - total(log_sigmoid_slope(logits))
+        log_q = StandardNormal().log_prob(noise) - logdet - sum_per_image(log_sigmoid_slope(logits))
         return tf.sigmoid(logits), log_q
 
 
@@ -87,4 +87,4 @@ class GaussianLift(Lift):
 
     def draw(self, noise: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
         mean, log_scale = tf.split(context, 2, -1)
-        return mean + tf.exp(log_scale) * noise, StandardNormal().log_prob(noise) - total(log_scale)
+        return mean + tf.exp(log_scale) * noise, StandardNormal().log_prob(noise) - sum_per_image(log_scale)

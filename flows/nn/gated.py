@@ -7,7 +7,7 @@ from flows.backend import tf
 from flows.errors import FlowsError
 from flows.nn.attention import attend, check_positions
 from flows.nn.dropout import Dropout
-from flows.nn.layers import LayerNorm, Linear, celu, gate
+from flows.nn.layers import LayerNorm, Linear, concat_elu, gate
 from flows.nn.module import Module, Shape, normal
 from flows.nn.reuse import reusable
 
@@ -36,7 +36,7 @@ class GatedStyle:
 
 
 class GatedConv(Module):
-    """x + gate(c2(dropout(celu(c1(celu x) + a_proj(celu context)))))."""
+    """x + gate(c2(dropout(concat_elu(c1(concat_elu x) + a_proj(concat_elu context)))))."""
 
     def __init__(self, style: GatedStyle, context: Shape | None) -> None:
         super().__init__()
@@ -47,10 +47,10 @@ class GatedConv(Module):
         self.c2 = self.child("c2", style.linear(2 * width, 2 * width, style.gate_kernel, scale=0.1))
 
     def __call__(self, x: tf.Tensor, context: tf.Tensor | None) -> tf.Tensor:
-        h = self.c1(celu(x))
+        h = self.c1(concat_elu(x))
         if self.a_proj:
-            h += self.a_proj(celu(context))
-        return x + gate(self.c2(self.dropout(celu(h))))
+            h += self.a_proj(concat_elu(context))
+        return x + gate(self.c2(self.dropout(concat_elu(h))))
 
 
 class GatedAttention(Module):
@@ -124,7 +124,7 @@ class CouplingNetwork(Trunk):
 
     def __call__(self, x: tf.Tensor, context: tf.Tensor | None = None) -> tf.Tensor:
         h = super().__call__(x, context)
-        return self.last(celu(h) if self.final_celu else h)
+        return self.last(concat_elu(h) if self.final_celu else h)
 
 
 class ContextNetwork(Trunk):

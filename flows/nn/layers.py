@@ -11,7 +11,7 @@ from flows.nn.reuse import kept_product
 VARIANCE_FLOOR = 1e-8
 
 
-def celu(x: tf.Tensor) -> tf.Tensor:
+def concat_elu(x: tf.Tensor) -> tf.Tensor:
     """ELU(concat[x, -x]): twice the channels. One exponential serves both halves."""
     positive = x > 0
     magnitude = tf.where(positive, x, -x)

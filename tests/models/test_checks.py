@@ -7,7 +7,7 @@ import pytest
 
 import flows as f
 from flows.backend import tf
-from flows.bijections.base import per_image, total
+from flows.bijections.base import per_image, sum_per_image
 from flows.models.code import Code
 
 SMALL, LARGE = (4, 4, 3), (16, 16, 3)  # with a full Jacobian, and by way of smaller images
@@ -161,11 +161,13 @@ MISTAKES = {
         "its log q is",
     ),
     "no constant": (
-        lambda: f.Parts(None, f.Chain(), base=density(lambda self, y: -total(tf.abs(y)))),
+        lambda: f.Parts(None, f.Chain(), base=density(lambda self, y: -sum_per_image(tf.abs(y)))),
         r"base \(Mine\): .*integrates to 2.0",
     ),
     "constant once": (
-        lambda: f.Parts(None, f.Chain(), base=density(lambda self, y: -total(tf.abs(y)) - math.log(2))),
+        lambda: f.Parts(
+            None, f.Chain(), base=density(lambda self, y: -sum_per_image(tf.abs(y)) - math.log(2))
+        ),
         "integrates to 1.9",
     ),
     "not exact": (lambda: f.Parts(None, f.Chain(), exact=True), "exact=True"),
@@ -193,7 +195,7 @@ class Residual(f.Bijection):
     """y = x + tanh(x) / 2 in float32 alone, with an inverse that iterates and an epsilon in its logarithm."""
 
     def forward(self, x, context=None):
-        return x + np.float32(0.5) * tf.tanh(x), total(
+        return x + np.float32(0.5) * tf.tanh(x), sum_per_image(
             tf.math.log(tf.constant(1.5 + 1e-6) - tf.tanh(x) ** 2 / 2)
         )
 
@@ -222,11 +224,11 @@ class OwnCoupling(f.Bijection):
 
     def forward(self, x, context=None):
         s, t = tf.split(self.net(x[..., :1]), 2, -1)
-        return tf.concat([x[..., :1], x[..., 1:] * tf.exp(s) + t], -1), total(s)
+        return tf.concat([x[..., :1], x[..., 1:] * tf.exp(s) + t], -1), sum_per_image(s)
 
     def inverse(self, y, context=None):
         s, t = tf.split(self.net(y[..., :1]), 2, -1)
-        return tf.concat([y[..., :1], (y[..., 1:] - t) * tf.exp(-s)], -1), -total(s)
+        return tf.concat([y[..., :1], (y[..., 1:] - t) * tf.exp(-s)], -1), -sum_per_image(s)
 
 
 def per_element_scales(self, y):
@@ -254,10 +256,12 @@ RIGHT = {
     "actnorm": alone(type("Mine", (f.Norm,), {})),
     "dequantizer": lambda: f.Parts(lift(logistic_draw), f.Chain()),
     "cauchy": lambda: f.Parts(
-        None, f.Chain(), base=density(lambda self, y: -total(tf.math.log(math.pi * (1 + y**2))))
+        None, f.Chain(), base=density(lambda self, y: -sum_per_image(tf.math.log(math.pi * (1 + y**2))))
     ),
     "box": lambda: f.Parts(
-        None, f.Chain(), base=density(lambda self, y: total(tf.where(abs(y) < 3, -math.log(6), -np.inf)))
+        None,
+        f.Chain(),
+        base=density(lambda self, y: sum_per_image(tf.where(abs(y) < 3, -math.log(6), -np.inf))),
     ),
     "unlike elements": lambda: f.Parts(None, f.Chain(), base=density(per_element_scales)),
 }

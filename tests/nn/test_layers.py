@@ -9,7 +9,7 @@ from flows.nn import scope
 from flows.nn.attention import CACHED_SCORES, attend, plain_attention
 from flows.nn.dropout import Dropout
 from flows.nn.gated import Block
-from flows.nn.layers import LayerNorm, celu
+from flows.nn.layers import LayerNorm, concat_elu
 from flows.nn.layout import Layout, bind, randomize
 from flows.nn.module import Module
 from flows.nn.products import convolve
@@ -52,7 +52,7 @@ def test_celu_and_its_gradient_match_elu_at_zero_too():
     x = tf.constant([[-30.0, -1.0, 0.0, 0.5, 200.0]], tf.float64)
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(x)
-        ours, plain = celu(x), tf.nn.elu(tf.concat([x, -x], -1))
+        ours, plain = concat_elu(x), tf.nn.elu(tf.concat([x, -x], -1))
     np.testing.assert_allclose(ours, plain, atol=1e-14)
     np.testing.assert_allclose(
         tape.jacobian(ours, x, experimental_use_pfor=False),
