@@ -27,7 +27,7 @@ _LOST_PAGES = re.compile(
 )
 
 
-def read_tiff(file: IO[bytes], layout: str | None, scratch: Path) -> Iterator[Picture | BrokenImage]:
+def read_tiff(file: IO[bytes], layout: str | None, scratch: Path | None) -> Iterator[Picture | BrokenImage]:
     """Every image but the previews. `layout` settles a plain three-dimensional array, as for .npy files."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
@@ -71,7 +71,7 @@ def _no_lost_pages() -> Iterator[None]:
         raise BrokenImage("is damaged or cut off: pages are missing")
 
 
-def _pictures(series: Any, file: IO[bytes], layout: str | None, scratch: Path) -> Iterator[Picture]:
+def _pictures(series: Any, file: IO[bytes], layout: str | None, scratch: Path | None) -> Iterator[Picture]:
     page = series.keyframe
     is_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG
     if not (page.photometric in _PLAIN or is_jpeg) or page.compression == COMPRESSION.OJPEG:
@@ -96,7 +96,7 @@ def _pictures(series: Any, file: IO[bytes], layout: str | None, scratch: Path) -
         )
 
 
-def _mapped_copy(series: Any, file: IO[bytes], scratch: Path) -> np.ndarray:
+def _mapped_copy(series: Any, file: IO[bytes], scratch: Path | None) -> np.ndarray:
     if series.dataoffset is not None:  # all in one piece, for which ImageJ lists only the first page
         file.seek(series.dataoffset)
         with spool(file, scratch) as copy:
