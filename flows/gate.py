@@ -1,35 +1,75 @@
-"""The gate that every command passes its inputs and outputs through before it works.
+"""The overwrite rule, which every command applies to its outputs before it starts work.
 
-An output may replace an earlier output of its own kind, so that a command can be repeated. Any other file
-is somebody's data, checkpoint or log, and is replaced only with --overwrite. So is an input.
+Without --overwrite, a file is replaced only by an output of its own kind, and never if it is an input of the
+command or was written by a training run. So a command can be repeated, while data, checkpoints and a user's
+own pictures and tables are safe. `SIGNATURES` says how a file shows its kind.
 """
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
+from flows.runs.layout import Run
+
+SIGNATURE_BYTES = 2**22  # of a file's beginning, which a signature is matched against
+
+
+def _labelled(kind: str) -> str:
+    """Samples look like data, so we name the kind in a .npy header's comment or a PNG's first text chunk."""
+    return rf"\x93NUMPY.{{4}}[^\n]* # flowbits {kind} |\x89PNG.{{33}}tEXtflowbits\0{kind}"
+
+
+def _json_with(*keys: str) -> str:
+    return r"\{" + "".join(rf'(?=.*\n  "{key}": )' for key in keys)
+
+
+def _checkpoint_with(text: str) -> str:
+    return rf'.{{8}}\{{"__metadata__":\{{"flowbits[^\n]*?{text}'
+
+
+SIGNATURES = {
+    "images": _labelled("images"),
+    "latents": _labelled("latents"),
+    "bits": _labelled("bits"),
+    "data": _labelled("data"),
+    "evaluation": _json_with("weights_hash", "num_images", "elbo_terms"),
+    "per-image": r"(?=[^\n]*,non_finite_draws,)(?=[^\n]*,iw_samples)index,",
+    "ood": _json_with("scores", "reference_weights_hash"),
+    "ood per-image": r"set,index,likelihood,",
+    "comparison": _json_with("(second_better_on|groups)", "warnings"),
+    "table": r"(\| model \||\\begin\{(tabular|table)\}).*Written by flows compare( -->)?\n\Z"
+    r"|name,runs,seeds,",
+    "plot": r"\x89PNG.{,200}Software\0flows compare|%PDF-1.4\n%\xac\xdc.*/Creator \(flows compare\)",
+    "report": r"<!doctype html>.{,4096} flowbits report</title>",
+    "saved model": _checkpoint_with(r'\\"saved_model\\": true'),
+}
 
 
 class Output(NamedTuple):
+    """A file that a command is going to write."""
+
     flag: str
     path: PathLike | None
     """None if the flag was not given."""
-    is_earlier: Callable[[Path], bool]
-    """Whether the file that is there now is, by its content, an output of this kind. It may raise."""
+    kind: Any = None
+    """A key of `SIGNATURES`, or None if the file never replaces another unasked."""
     size: int = 0
-    """The bytes that it will take, if that is many."""
+    """In bytes, if the file is large enough for the disk's room to matter."""
+    is_repeat: bool = False
+    """The caller has a record that the same command wrote the file that is there, as `prepare` has."""
 
 
 def guard(outputs: Iterable[Output], inputs: Iterable[PathLike | None] = (), overwrite: bool = False) -> None:
     """Refuse `outputs` that cannot be written, or that would replace each other or what they must not."""
     read, written = {_identity(path) for path in inputs if path}, dict[object, str]()
-    for flag, name, is_earlier, size in outputs:
+    for flag, name, kind, size, is_repeat in outputs:
         if name is None:
             continue
         path = Path(name)
@@ -43,7 +83,11 @@ def guard(outputs: Iterable[Output], inputs: Iterable[PathLike | None] = (), ove
         way_out = "choose another name, or pass --overwrite"
         if _identity(path) in read:
             raise FlowsError(f"{flag} {path} is also an input of this command: {way_out}")
-        if path.is_file() and path.stat().st_size and not _holds(is_earlier, path):
+        if not path.is_file() or not path.stat().st_size:
+            continue
+        if _is_from_training(path.resolve()):
+            raise FlowsError(f"{flag} {path} was written by a training run: {way_out}")
+        if not (is_repeat or has_kind(path, kind)):
             raise FlowsError(f"{flag} {path} exists, and is not an earlier output of this kind: {way_out}")
 
 
@@ -54,19 +98,30 @@ def guard_folder(flag: str, path: Path, size: int = 0) -> None:
         raise FlowsError(f"{flag} {path} exists and is not an empty folder: remove it or choose another name")
 
 
+def has_kind(path: Path, kind: Any) -> bool:
+    """Whether the file has the signature of this kind of output."""
+    if callable(kind):
+        with contextlib.suppress(FlowsError, OSError, ValueError, LookupError):
+            return kind(path)
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return bool(kind and re.match(SIGNATURES[kind].encode(), file.read(SIGNATURE_BYTES), re.DOTALL))
+    return False
+
+
+def _is_from_training(path: Path) -> bool:
+    """Whether this is a run's grid or closing evaluation, which look like the outputs of other commands."""
+    run = Run(path.parent)
+    has_closed = any(run.read_status().get(score) is not None for score in ("bpd", "nats_per_dim"))
+    return (has_closed and path == run.evaluation) or path in Run(path.parent.parent).grids()
+
+
 def _identity(path: PathLike) -> object:
     """Equal for all the names of one file: links, and other spellings where case does not count."""
     with contextlib.suppress(OSError):
         found = os.stat(path)
         return found.st_dev, found.st_ino
     return os.path.realpath(path)
-
-
-def _holds(test: Callable[[Path], bool], path: Path) -> bool:
-    try:
-        return test(path)
-    except (FlowsError, OSError, ValueError, LookupError):
-        return False
 
 
 def _require_room(flag: str, path: Path, size: int) -> None:
