@@ -65,8 +65,6 @@ if tf.__version__.startswith("2.22.") and not machine.has_gpu_driver():
     if _tuned not in _given:
         os.environ["XLA_FLAGS"] = f"{_tuned} {_given}".strip()
 
-__all__ = ["as_traced", "configure", "on_gpu", "parallel_map", "tf", "tf32", "uses_tf32", "workers"]
-
 _workers: int | None = None
 
 
@@ -89,6 +87,18 @@ def configure(cores: int | None = None) -> None:
         with contextlib.suppress(RuntimeError):
             threads.set_intra_op_parallelism_threads(threads.get_intra_op_parallelism_threads() or _workers)
             threads.set_inter_op_parallelism_threads(threads.get_inter_op_parallelism_threads() or _workers)
+
+
+def default_precision(recipe: str | None = None, has_own_maps: bool = False) -> str:
+    """What a new run trains in: on a GPU that has such units, the `recipe`'s precision or else TF32.
+
+    TF32 is a switch for all float32 products, and only the built-in invertible maps are known to keep theirs
+    exact. So a model with the user's own maps stays in float32.
+    """
+    if has_own_maps or not on_gpu():
+        return "float32"
+    details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
+    return (recipe or "tf32") if details.get("compute_capability", (0, 0)) >= (8, 0) else "float32"
 
 
 def uses_tf32() -> bool:

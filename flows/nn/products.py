@@ -7,7 +7,7 @@ explicitly. Each function begins with its plain form, which a GPU always takes.
 from collections.abc import Callable
 from typing import Any
 
-from flows.backend import on_gpu, tf
+from flows.backend import on_gpu, tf, uses_tf32
 from flows.nn import scope
 
 Product = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -19,6 +19,16 @@ def narrowed(operation: Product) -> Product:
     if dtype is None:
         return operation
     return lambda a, b: tf.cast(operation(tf.cast(a, dtype), tf.cast(b, dtype)), a.dtype)
+
+
+def exact_matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """a b for an invertible map: in full precision, whatever the networks multiply in.
+
+    TF32 cannot be turned off for one float32 product, so while it is on, this one is taken in float64.
+    """
+    if not uses_tf32():
+        return tf.matmul(a, b)
+    return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), a.dtype)
 
 
 def compiling() -> bool:

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from flows.backend import tf
+from flows.backend import tf, uses_tf32
 from flows.nn import scope
 from flows.nn.dropout import salted_keys
 from flows.nn.layout import bind
@@ -59,7 +59,7 @@ def _call_unit(method: Callable[..., Any], module: Module, inputs: list[Any]) ->
 
     if now.programs is None:
         return pure(keys, tensors)
-    identity = method, module.signature(), repr(frame), *modes.values()
+    identity = method, module.signature(), repr(frame), uses_tf32(), *modes.values()
     if identity not in now.programs:
         now.programs[identity] = compiled(_keeping(pure)), compiled(_gradient_of(pure))
     forward, backward = now.programs[identity]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,13 +12,21 @@ import numpy as np
 
 from flows import backend, seeds
 from flows.backend import tf
-from flows.models.batching import fitting, micro_batches
-from flows.models.bound import Terms, training_noise
+from flows.errors import FlowsError
+from flows.models.batching import Graph, fitting, micro_batches
+from flows.models.bound import Forward, Terms, training_noise
 from flows.models.graphs import NO_LABEL, ModelGraphs
 from flows.nn import scope
 from flows.nn.dropout import Dropout
 
 log = logging.getLogger("flows")
+
+Loss = Callable[[Forward], tf.Tensor]
+"""From what `build_forward` returns to a loss for each image, [N], in nats."""
+
+
+def negative_log_weight(forward: Forward) -> tf.Tensor:
+    return -forward.log_weight
 
 
 class Plan(NamedTuple):
@@ -31,7 +39,9 @@ class Plan(NamedTuple):
 
 
 class Gradients:
-    """Computes Σ ∂(-log w)/∂weights over a rank's images, without waiting for the device.
+    """Computes Σ ∂loss/∂weights over a rank's images, without waiting for the device.
+
+    The default loss is -log w. Another changes only the gradient: the terms returned are those of log w.
 
     The micro-batch size and the plan change time and memory, and the result only by rounding. By default a
     CPU takes micro-batches that stay in cache, and a GPU the largest that fit. `memory` is the bytes that
@@ -44,7 +54,9 @@ class Gradients:
         micro_batch: int | None = None,
         recompute: bool = True,
         memory: float = math.inf,
+        loss: Loss | None = None,
     ) -> None:
+        self.loss = loss or negative_log_weight
         self.model, self.micro_batch, self.recompute, self.memory = model, micro_batch, recompute, memory
         self.fitted: int | None = None
         """The micro-batch that was found to fit, once a larger one has not."""
@@ -53,7 +65,9 @@ class Gradients:
         self._is_planned = False
         self._has_dropout = any(isinstance(m, Dropout) and m.rate for _, m in model.parts.walk())
         self._graphs = {
-            keep: model.graph(functools.partial(self._gradient_graph, keep), training=True)
+            keep: Graph(
+                functools.partial(self._gradient_graph, keep), model.one_program, model.precision == "tf32"
+            )
             for keep in (False, True)
         }
         self._drawer = ThreadPoolExecutor(1, thread_name_prefix="flows-noise")
@@ -62,20 +76,20 @@ class Gradients:
     def __call__(
         self,
         weights: tf.Tensor,
-        levels: np.ndarray,
+        x: np.ndarray,
         seed: seeds.Seed,
         step: int,
         positions: Any,
         loss_scale: float = 1.0,
-        labels: np.ndarray | None = None,
+        condition: np.ndarray | None = None,
     ) -> tuple[tf.Tensor, Terms]:
         """The summed gradient times `loss_scale`, and the terms of log w for each image."""
-        count, weights = len(levels), tf.convert_to_tensor(weights)
+        count, weights = len(x), tf.convert_to_tensor(weights)
         if not count:
             return tf.zeros_like(weights), Terms(*tf.zeros([3, 0], weights.dtype))
-        labels = np.full(count, NO_LABEL, np.int32) if labels is None else labels
-        inputs = [levels, labels, *self._noise(seed, step, tuple(positions))]
-        plan = self._plan(count)
+        condition = np.full(count, NO_LABEL, np.int32) if condition is None else condition
+        inputs = [x, condition, *self._noise(seed, step, tuple(positions))]
+        plan = self._plan(x, condition)
         graph = self._graphs[plan.keep_products]
 
         def accumulate(batches: list[np.ndarray], numbers: range) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
@@ -110,17 +124,33 @@ class Gradients:
         keep_products: bool,
         weights: tf.Tensor,
         shares: tf.Tensor,
-        levels: tf.Tensor,
-        labels: tf.Tensor,
+        x: tf.Tensor,
+        condition: tf.Tensor,
         keys: tf.Tensor,
         *noise: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         keys = keys if self._has_dropout else None
-        with scope.using(dropout_keys=keys, recompute=self.recompute, keep_products=keep_products):
-            forward = self.model.forward(weights, levels, noise, labels)
-        loss = -tf.reduce_sum(shares * forward.log_weight)
-        (gradient,) = tf.gradients(loss, weights, unconnected_gradients="zero")
+        narrow = {"bfloat16": tf.bfloat16, "float16": tf.float16}.get(self.model.precision)
+        with scope.using(
+            dropout_keys=keys, recompute=self.recompute, keep_products=keep_products, network_dtype=narrow
+        ):
+            forward = self.model.forward(weights, x, noise, condition)
+        (gradient,) = tf.gradients(tf.reduce_sum(shares * self._losses(forward)), weights)
+        if gradient is None and self.model.layout.size:
+            raise FlowsError(
+                "the loss does not depend on the weights: compute it with TensorFlow from its argument"
+            )
+        gradient = tf.zeros_like(weights) if gradient is None else gradient
         return gradient, tf.stack(list(forward.terms))
+
+    def _losses(self, forward: Forward) -> tf.Tensor:
+        losses, wanted = self.loss(forward), forward.log_weight
+        if not (tf.is_tensor(losses) and losses.dtype.is_floating and losses.shape == wanted.shape):
+            found = f"{losses.dtype.name} {losses.shape}" if tf.is_tensor(losses) else type(losses).__name__
+            raise FlowsError(
+                f"the loss must return a float tensor [N], one value for each image, not {found}"
+            )
+        return tf.cast(losses, wanted.dtype)
 
     def size(self, count: int) -> int:
         """The micro-batch for a batch of `count` images."""
@@ -130,14 +160,14 @@ class Gradients:
             size = math.ceil(per_thread / math.ceil(per_thread / self.model.micro_batch))
         return min(size, self.fitted or size)
 
-    def _plan(self, count: int) -> Plan:
+    def _plan(self, x: np.ndarray, condition: np.ndarray) -> Plan:
         """The fastest plan that needs half of the free memory at most. The rest is for all else."""
-        cores = backend.workers()
+        count, cores = len(x), backend.workers()
         if backend.on_gpu():
             return Plan(cores, cores, False)
         if not self._is_planned:
             size, weights = self.size(count), self.model.layout.size * self.model.dtype.size
-            specs = [tf.TensorSpec(shape, dtype) for shape, dtype in self._signature(size)]
+            specs = [tf.TensorSpec(shape, dtype) for shape, dtype in self._signature(size, x, condition)]
 
             def needs(plan: Plan) -> int:
                 each = self._graphs[plan.keep_products].peak_bytes(*specs) + weights
@@ -153,22 +183,26 @@ class Gradients:
         assert self.plan
         return self.plan
 
-    def _signature(self, size: int) -> list[tuple[tuple[int, ...], tf.DType]]:
+    def _signature(self, size: int, *examples: np.ndarray) -> list[tuple[tuple[int, ...], tf.DType]]:
         """The shapes and types of the graph's arguments."""
         model = self.model
         keys, noise = training_noise(model.noise_shapes, 0, 0, range(size))
         own: list[Any] = [((model.layout.size,), model.dtype), ((size,), model.dtype)]
-        own += [((size, *model.shape), tf.uint8), ((size,), tf.int32)]
+        own += [((size, *array.shape[1:]), tf.as_dtype(array.dtype)) for array in examples]
         return own + [(array.shape, tf.as_dtype(array.dtype)) for array in (keys, *noise)]
 
     @contextlib.contextmanager
-    def compiling(self, count: int) -> Iterator[None]:
-        """Trace and compile for batches of `count` images in the background, while the block runs."""
+    def compiling(self, x: Any, condition: Any = None) -> Iterator[None]:
+        """Trace and compile for batches like this one in the background, while the block runs."""
+        if isinstance(x, int):
+            x, condition = np.zeros((x, *self.model.shape), np.uint8), np.zeros(x, np.int32)
+        count = len(x)
 
         def rehearse() -> None:
             with contextlib.suppress(Exception):  # a real fault will show again in the first step
-                graph = self._graphs[self._plan(count).keep_products]
-                graph(*(tf.zeros(shape, dtype) for shape, dtype in self._signature(self.size(count))))
+                graph = self._graphs[self._plan(x, condition).keep_products]
+                signature = self._signature(self.size(count), x, condition)
+                graph(*(tf.zeros(shape, dtype) for shape, dtype in signature))
 
         with ThreadPoolExecutor(1) as background:
             if count and not backend.on_gpu():  # a GPU may not have the memory for both

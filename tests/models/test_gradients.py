@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from flows import Model
+from flows import FlowsError, Model
 from flows.backend import tf
 from flows.models.bound import training_noise
 from flows.models.registry import resolve_spec
@@ -20,12 +20,13 @@ SPEC = resolve_spec(
 IMAGES, POSITIONS = smooth_images(5, SPEC.shape, 1), [7, 8, 9, 10, 11]
 
 
-def plain_gradient(model, dropout=True):
+def plain_gradient(model, dropout=True, loss=lambda forward: -forward.log_weight):
     keys, noise = training_noise(model.noise_shapes, 0, 3, POSITIONS)
     with tf.GradientTape() as tape, scope.using(dropout_keys=tf.constant(keys) if dropout else None):
         tape.watch(model.weights)
-        loss = -model.forward(model.weights, IMAGES, noise).log_weight
-    return tape.gradient(loss, model.weights).numpy(), -loss.numpy()
+        forward = model.forward(model.weights, IMAGES, noise)
+        losses = loss(forward)
+    return tape.gradient(losses, model.weights).numpy(), forward.log_weight.numpy()
 
 
 def distance(a, b):
@@ -50,17 +51,42 @@ def test_the_gradient_is_the_plain_one_dropout_included(model, micro_batch, reco
     np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
 
 
+def test_a_loss_changes_the_gradient_but_not_the_reported_terms(model):
+    def penalised(forward):
+        return -forward.log_weight + tf.reduce_sum(forward.latent**4, [1, 2, 3])
+
+    expected, log_weight = plain_gradient(model, loss=penalised)
+    gradient, terms = Gradients(model, 2, loss=penalised)(model.weights, IMAGES, 0, 3, POSITIONS)
+    assert distance(gradient, expected) < 1e-4 < 0.1 < distance(plain_gradient(model)[0], expected)
+    np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (lambda forward: -tf.reduce_mean(forward.log_weight), "each image"),
+        (lambda forward: -forward.log_weight[:, None], "each image"),
+        (lambda forward: None, "NoneType"),
+        (lambda forward: tf.stop_gradient(forward.log_weight), "weights"),
+    ],
+)
+def test_a_loss_that_cannot_be_meant_is_refused(model, loss, cause):
+    with pytest.raises(FlowsError, match=cause):
+        Gradients(model, 2, loss=loss)(model.weights, IMAGES, 0, 3, POSITIONS)
+
+
 def test_less_memory_keeps_less_and_then_runs_fewer_threads(monkeypatch):
     monkeypatch.setattr("flows.backend.workers", lambda: 2)
     model = Model(dataclasses.replace(SPEC, shape=(16, 16, 1)))
     model.xla = "blocks"
     gradients = Gradients(model, 4)
-    specs = [tf.TensorSpec(*spec) for spec in gradients._signature(4)]
+    batch = np.zeros((8, 16, 16, 1), np.uint8), np.zeros(8, np.int32)
+    specs = [tf.TensorSpec(*spec) for spec in gradients._signature(4, *batch)]
     lean, keeping = (gradients._graphs[keep].peak_bytes(*specs) + 4 * model.layout.size for keep in (0, 1))
     assert keeping > 1.5 * lean
     for memory, plan in (4 * keeping, (2, True)), (4 * lean, (2, False)), (4 * lean - 1, (1, False)):
         gradients.memory, gradients.plan, gradients._is_planned = memory, None, False
-        assert gradients._plan(8) == Plan(2, *plan)
+        assert gradients._plan(*batch) == Plan(2, *plan)
 
 
 @pytest.mark.slow
