@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,12 @@ class Run:
                 with contextlib.suppress(ValueError):
                     lines.append(json.loads(text))
         return [line for line in lines if isinstance(line, dict) and "step" in line]
+
+
+def without_paths(config: Record) -> Record:
+    """A run's config as checkpoints hold it. They get published, and a path may name the user."""
+    private = {name for name, value in config.items() if isinstance(value, str) and os.path.isabs(value)}
+    return config | {name: "<path>" for name in (*private, "mirror") if config.get(name)}
 
 
 def steps_in(folder: Path, suffix: str = "safetensors") -> list[Path]:
