@@ -70,7 +70,7 @@ def read_header(file: IO[bytes], name: object) -> Header:
 
 def _require_values(file: IO[bytes], header: Header, name: object) -> None:
     if header.dtype.kind not in "biuf":
-        raise FlowsError(f"{name} holds dtype {header.dtype}, not pixels: save one uint8 array [N, H, W, C]")
+        raise FlowsError(f"{name} holds dtype {header.dtype}, not numbers: save one array [N, H, W, C]")
     if (size := os.fstat(file.fileno()).st_size - file.tell()) < header.nbytes:
         raise FlowsError(
             f"{name} is cut off: it has {size:,} of the {header.nbytes:,} bytes that its header promises; "
@@ -89,11 +89,13 @@ class FileRows:
         self.shape, self.dtype, self._name, self._offset = header.shape, header.dtype, name, file.tell()
         self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
-        self._opened = self._stamp()
-
-    def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+        self.stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, self._offset
+        """Any write to the file changes this, even one that sets its date back."""
+        self._header = self._header_bytes()
+
+    def _header_bytes(self) -> bytes:
+        return os.pread(self._descriptor, min(self._offset, 128), max(0, self._offset - 128))
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         size = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -104,7 +106,9 @@ class FileRows:
                 left, position = data[start:stop].reshape(-1), self._offset + int(rows[start]) * size
                 while len(left) and (done := os.preadv(self._descriptor, [left.data], position)):
                     left, position = left[done:], position + done
-            if self._stamp() != self._opened:
+                if len(left):
+                    raise DataChanged(f"{self._name} was changed while it was in use (cut short): restore it")
+            if self._header_bytes() != self._header:
                 raise DataChanged(f"{self._name} was changed while it was in use: restore it, and run again")
         return data.view(self.dtype).reshape(len(rows), *self.shape[1:])
 
@@ -188,7 +192,7 @@ def choose_key(headers: dict[str, Header], name: object, split: str | None, key:
     return chosen
 
 
-def open_array(path: Path, split: Split, key: str | None) -> tuple[FileRows | np.ndarray, str | None]:
+def open_array(path: Path, split: Split | None, key: str | None) -> tuple[FileRows | np.ndarray, str | None]:
     """An .npy file, or one array of an .npz file and its key, whatever the file is called."""
     try:
         with file_errors("read", path), open(path, "rb") as file:

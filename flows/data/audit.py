@@ -12,7 +12,7 @@ import numpy as np
 
 from flows.data.arrays import open_array
 from flows.data.options import PixelOptions
-from flows.data.provenance import Identity, checksum, digest
+from flows.data.provenance import Identity, digest
 from flows.data.store import ImageSet
 from flows.errors import FlowsError
 from flows.files import PathLike
@@ -20,6 +20,8 @@ from flows.files import PathLike
 _LOOK_ROWS, _LOOK_BYTES, _LOOK_RUNS = 2048, 16 << 20, 16
 _USUAL_GREY = 0.1  # sets of colour photographs have a few
 _USUAL_NEAR = 0.02  # one in 200 of MNIST's digits passes for a copy of another
+_USUAL_BORDER = 0.1  # an edge or two of MNIST's frame are blank in thousands of digits, without any padding
+_FEWEST_FOR_BORDER = 8  # fewer images may share an edge by chance
 
 
 class Seen(NamedTuple):
@@ -114,44 +116,67 @@ _part = functools.lru_cache(maxsize=2)(ImageSet.subset)
 
 
 def content_warnings(images: ImageSet, bits: int = 8) -> list[str]:
-    """Why the bits/dim of a model of `bits` on these images would mislead, judged by a part of many."""
-    sample = images.read(_rows_to_look_at(images))
-    of = f"of {_these(len(sample), len(images))}"
-    warnings = []
+    """Why a score on these images would mislead. `bits` is the model's, for pixels.
+
+    Duplicates are counted among all the images. The rest is judged on up to 2,048 of them.
+    """
+    sample, warnings = images.read(_rows_to_look_at(images)), []
+    these = _these(len(sample), len(images))
     constant = (sample == sample[:, :1, :1]).all(axis=(1, 2, 3)) & (sample[0, ..., 0].size > 1)
     if constant.any():
-        warnings.append(f"{constant.sum():,} {of} are constant (one colour), which flatters bits/dim")
+        warnings.append(f"{constant.sum():,} of {these} are constant (one colour), which flatters the score")
+    if border := _constant_border(sample[~constant]):
+        warnings.append(
+            f"{these} have a constant border ({border}), as padding makes, which flatters the score: "
+            "crop it off, or compare only with scores on images that are padded alike"
+        )
+    if repeats := len(images) - len(np.unique(images.hashes())):
+        warnings.append(
+            f"{repeats:,} of the {len(images):,} images are duplicates, which weigh more than the others"
+        )
+    if images.continuous:
+        return warnings
     if images.shape[2] == 3:
         equal = (sample[..., 0] == sample[..., 1]) & (sample[..., 1] == sample[..., 2])
         share = equal.mean(axis=(1, 2))[~constant]
         grey, nearly = int((share == 1).sum()), int(((share >= 0.99) & (share < 1)).sum())
         if grey + nearly > _USUAL_GREY * len(sample):
             warnings.append(
-                f"{grey:,} {of} are grey{f' (and {nearly:,} nearly)' * (nearly > 0)} but stored as colour, "
-                "and three copies of one channel flatter bits/dim: prepare them with --channels 1"
+                f"{grey:,} of {these} are grey{f' (and {nearly:,} nearly)' * (nearly > 0)} but stored as "
+                "colour, and three copies of one channel flatter bits/dim: prepare them with --channels 1"
             )
     used = np.zeros(2**bits, bool)
     for image in sample:
         used[image >> (8 - bits)] = True
     if used.sum() <= len(used) // 2 and sample.size >= 4 * len(used):
         warnings.append(
-            f"{_these(len(sample), len(images))} use only {used.sum()} of the {len(used)} levels, which "
-            "flatters bits/dim: check --pixel-range and --bits"
-        )
-    checksums = images.checksums(wait=0)
-    if len(checksums) < len(images):
-        checksums = np.fromiter(map(checksum, sample), np.uint64)
-    if repeats := len(checksums) - len(np.unique(checksums)):
-        warnings.append(
-            f"{repeats:,} of {_these(len(checksums), len(images))} are duplicates, which weigh more "
-            "than the others and can leak into validation"
+            f"{these} use only {used.sum()} of the {len(used)} levels, which flatters bits/dim: check "
+            "--pixel-range and --bits"
         )
     if (near := _near_copies(sample[~constant])) > _USUAL_NEAR * len(sample):
         warnings.append(
-            f"{near:,} {of} are near copies of others, as thumbnails beside their originals are, and can "
-            "leak into validation"
+            f"{near:,} of {these} are near copies of others, as thumbnails beside their originals are, and "
+            "can leak into validation"
         )
     return warnings
+
+
+def _constant_border(sample: np.ndarray) -> str | None:
+    """The width in words of the edges that are the same in every image, if they look like padding."""
+    if len(sample) < _FEWEST_FOR_BORDER:
+        return None
+    varies = (sample != sample[0]).any(axis=(0, 3))
+    if not varies.any():
+        return None
+    rows, columns = varies.any(axis=1), varies.any(axis=0)
+    lines = {"top": rows, "bottom": rows[::-1], "left": columns, "right": columns[::-1]}
+    widths = {side: int(line.argmax()) for side, line in lines.items()}
+    inside = (len(rows) - widths["top"] - widths["bottom"]) * (
+        len(columns) - widths["left"] - widths["right"]
+    )
+    if not all(widths.values()) and 1 - inside / varies.size <= _USUAL_BORDER:
+        return None
+    return "pixels: " + ", ".join(f"{width} {side}" for side, width in widths.items() if width)
 
 
 def _these(looked_at: int, count: int) -> str:

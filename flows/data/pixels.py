@@ -20,6 +20,7 @@ _GRIDS: dict[str, list[tuple[float, float]]] = {
     "signed": [(127.5, 127.5), (128, 128), (128, 127.5)],
 }
 _TOLERANCE = 0.1  # in levels; float16 is off by up to 0.07
+_OR_CONTINUOUS = ". If these are real values and not pixels, train on them with --continuous"
 
 
 def channels_last(array: np.ndarray, layout: Layout | None, name: object) -> np.ndarray:
@@ -41,7 +42,7 @@ def channels_last(array: np.ndarray, layout: Layout | None, name: object) -> np.
         if array.shape[1] not in (1, 3):
             raise FlowsError(
                 f"{found}, with no axis of 1 or 3 channels: save [N, H, W, 3] (without alpha), or pass "
-                "--layout nhwc or --layout nchw if that many channels are meant"
+                f"--layout nhwc or --layout nchw if that many channels are meant{_OR_CONTINUOUS}"
             )
         layout = "nchw"
     return array.transpose(0, 2, 3, 1) if layout == "nchw" else array
@@ -107,7 +108,7 @@ def _fits(values: np.ndarray, scale: Scale) -> bool:
 def require_full_use(peak: float, depth: int, found: str) -> None:
     """Refuse values that use so little of `depth` bits that they were probably meant as fewer."""
     if 0 < peak <= 1 and depth == 8:
-        raise FlowsError(f"{found}: pass --pixel-range unit if 1 is white (8bit if 255 is)")
+        raise FlowsError(f"{found}: pass --pixel-range unit if 1 is white (8bit if 255 is){_OR_CONTINUOUS}")
     if 0 < peak < 32 and depth == 8:
         raise FlowsError(
             f"{found}, all below 32, so it is probably 5-bit already: pass --pixel-range 5bit if so, "
@@ -139,17 +140,18 @@ def find_scale(sample: np.ndarray, declared: PixelRange | None, name: object) ->
             log.warning("%s has values between the 256 levels; they are rounded to the nearest", name)
         return scale
     if -1 <= low < 0 and high <= 1:
-        raise FlowsError(f"{found}: pass --pixel-range signed if -1 is black and 1 is white")
+        raise FlowsError(f"{found}: pass --pixel-range signed if -1 is black and 1 is white{_OR_CONTINUOUS}")
     if low < 0 or high > 255:
         deep = f", or pass --pixel-range {_likely_range(high)} if that is their depth"
         raise FlowsError(
             f"{found}, outside 0 to 255: save the 8-bit pixels, before any normalisation"
             + deep * (low >= 0 and high < 2**16)
+            + _OR_CONTINUOUS
         )
     if high > 1 and not _fits(sample, Scale()):
         raise FlowsError(
             f"{found} that are not whole numbers: save the 8-bit pixels, or pass --pixel-range 8bit "
-            "to round these"
+            f"to round these{_OR_CONTINUOUS}"
         )
     require_full_use(high, 8, found)
     return Scale()

@@ -49,9 +49,13 @@ def fingerprint(count: int, sample: np.ndarray) -> str:
     return mark.hexdigest()[:32]
 
 
-def checksum(image: np.ndarray) -> int:
-    """64 bits that stand for the pixels of one image."""
-    return int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest())
+def image_hash(image: np.ndarray) -> int:
+    """64 bits that stand for the values of one image. Real values give the same in float32 and float64."""
+    values = image.astype("<f8") if image.dtype.kind == "f" else image
+    return int.from_bytes(hashlib.blake2b(values.tobytes(), digest_size=8).digest())
+
+
+checksum = image_hash  # TEMPORARY
 
 
 def digest(numbers: np.ndarray) -> str:
@@ -113,7 +117,9 @@ def version_of(identity: Identity | None) -> str:
 
 def same_data(a: Identity | None, b: Identity | None) -> bool:
     """Whether both are the same images in the same order, as far as the identities show."""
-    if not a or not b or not a.get("fingerprint"):
+    if a and b and a.get("digest") and b.get("digest"):
+        return (a["shape"], a["digest"]) == (b["shape"], b["digest"])
+    if not a or not b or not a.get("fingerprint"):  # TEMPORARY, from here on
         return False
     hashes = {(identity.get("record") or {}).get("sha256") for identity in (a, b)} - {None}
     one, other = (identity.get("content") or {} for identity in (a, b))
@@ -133,7 +139,18 @@ def overlap(a: Identity, b: Identity) -> bool:
     return bool(set(a.get("sketch", "").split()) & set(b.get("sketch", "").split()))
 
 
-def provenance_warnings(
+def version_warnings(trained_on: Identity | None, evaluated_on: Identity | None) -> list[str]:
+    """A warning if the two are different versions of downsampled ImageNet."""
+    trained, evaluated = version_of(trained_on), version_of(evaluated_on)
+    if trained == evaluated or UNKNOWN in (trained, evaluated):
+        return []
+    return [
+        f"the model was trained on the {trained} version of ImageNet, but these images are the "
+        f"{evaluated} version; scores on the two are not comparable"
+    ]
+
+
+def provenance_warnings(  # TEMPORARY
     trained_on: Identity | None, evaluated_on: Identity, counted: bool = False
 ) -> list[str]:
     """The reasons why a score on `evaluated_on` is not the held-out score that a reader would expect.

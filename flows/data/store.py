@@ -1,60 +1,49 @@
-"""The images that training and evaluation read: an array on disk or in memory, seen as uint8 [N, H, W, C]."""
+"""The data that training and evaluation read: examples in a file or an array, and subsets of them."""
 
-import contextlib
 import copy
-import functools
 import logging
 import math
 import os
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flows.data import splits
-from flows.data.arrays import DataChanged, FileRows, holds_split, open_array, take_scattered
+from flows.data.arrays import DataChanged, FileRows, holds_split, open_array
+from flows.data.examples import Examples
 from flows.data.labels import checked_labels, read_labels
-from flows.data.options import MAX_CHANNELS, ArrayOptions, PixelOptions, Shape, Split, show_shape
-from flows.data.pixels import channels_last, find_scale
+from flows.data.options import ArrayOptions, PixelOptions, Shape, Size, Split, show_shape
 from flows.data.provenance import (
     Identity,
-    checksum,
-    declared_identity,
+    Record,
+    declared_identity,  # noqa: F401 TEMPORARY
     digest,
     fingerprint,
-    provenance_warnings,
+    provenance_warnings,  # noqa: F401 TEMPORARY
     read_record,
     same_data,
     sample_rows,
     sketch,
 )
+from flows.data.readers import ConditionReader, Moments, PixelReader, Reader, RealReader
 from flows.errors import FlowsError
 from flows.files import PathLike
 
-__all__ = [
-    "ArrayOptions",
-    "DataChanged",
-    "ImageSet",
-    "declared_identity",
-    "has_split",
-    "open_images",
-    "provenance_warnings",
-    "same_data",
-]
-
 log = logging.getLogger("flows")
 
-QUICK_BYTES = 1 << 30  # nobody is kept waiting while a larger set is read through
-_BLOCK_BYTES = 1 << 20
+Positions = Sequence[int] | np.ndarray
+QUICK_BYTES = 1 << 30  # TEMPORARY
 _DEFAULTS = ArrayOptions()
 
 
 class ImageSet:
-    """Rows of an array, converted to 8-bit pixels as they are read. Opening reads at most 1,024 of them.
+    """Some or all rows of an array of images, each with its condition if there is one.
 
-    The checksum of every image read is kept, so an image that reads differently later raises `DataChanged`.
+    Rows are read when they are asked for. *Positions* count within this set, from 0; `rows` gives the row of
+    the file at each position. All the subsets of one file share its reader, so each image is hashed once.
     """
 
     def __init__(
@@ -64,89 +53,161 @@ class ImageSet:
         path: Path | None = None,
         name: str = "the array",
         key: str | None = None,
+        continuous: bool = False,
     ):
-        self.path, self._name, self._array, self._key = path, path or name, array, key
-        if array.dtype.kind not in "biuf":
-            raise FlowsError(f"{self._name} holds dtype {array.dtype}, not pixels: use uint8 [N, H, W, C]")
-        if 0 in array.shape:
-            raise FlowsError(f"{self._name} has shape {array.shape}, so it holds no images")
-        record = read_record(path) if path else None
-        self._found_record = record or {}
-        is_prepared = self._found_record.get("shape") == list(array.shape[1:])
-        self._layout = options.layout or ("nhwc" if is_prepared else None)
-        outline = channels_last(np.broadcast_to(0, array.shape), self._layout, self._name)
-        count, height, width, channels = outline.shape
-        if channels > MAX_CHANNELS:
-            raise FlowsError(
-                f"{self._name} has {channels} channels, past the limit of {MAX_CHANNELS}: check --layout"
-            )
-        self.shape: Shape = (height, width, channels)
-        self._whole: ImageSet | None = None
-        self._start, self._checksums = 0, np.zeros(count, np.uint64)  # 0 for an image not yet read
-        self._labels: np.ndarray | None = None
-        self._reader: threading.Thread | None = None
-
-        sample = self._values(sample_rows(count, self.shape))
-        self.record = record if record and record["fingerprint"] == fingerprint(count, sample) else None
-        if record is not None and not self.record:
-            log.warning(
-                "ignoring %s.json, which does not describe it; `flows prepare` writes a new one", path
-            )
+        self.path, self.name, self.continuous = path, path or name, continuous
+        self._key, self._layout = key, options.layout
+        self._found_record = read_record(path) if path else None
+        self.record = self._current_record(array)
+        """What `flows prepare` noted about these images, if it wrote them."""
+        layout = options.layout or ("nhwc" if self.record else None)
+        self._x: Reader
         self._pixel_range = options.pixel_range or ("8bit" if self.record else None)  # however dark it is
-        self._scale = find_scale(sample, self._pixel_range, self._name)
+        if not continuous:
+            self._x = PixelReader(array, self.name, layout, self._pixel_range)
+        elif options.pixel_range:
+            raise FlowsError("--continuous takes the values as they are: leave out --pixel-range")
+        else:
+            self._x = RealReader(array, self.name, layout)
+        self.shape: Shape = self._x.shape
+        self.rows = np.arange(self._x.count)
+        self._labels: np.ndarray | None = None
+        self._condition: ConditionReader | None = None
+
+    def _current_record(self, array: np.ndarray | FileRows) -> Record | None:
+        """The record beside the file, unless the file has been saved over since."""
+        record, (count, *shape) = self._found_record, array.shape or (0,)
+        if record is None:
+            return None
+        fits = count and record.get("shape") == shape
+        if fits and record["fingerprint"] == fingerprint(count, array[sample_rows(count, tuple(shape))]):
+            return record
+        log.warning(
+            "ignoring %s.json, which does not describe it; `flows prepare` writes a new one", self.path
+        )
+        return None
 
     @classmethod
-    def from_array(cls, array: Any, options: PixelOptions = _DEFAULTS, labels: Any = None) -> "ImageSet":
-        images = cls(np.asarray(array), options)
-        if labels is not None:
-            images._labels = checked_labels(labels, len(images), "the array of labels")
-        return images
+    def from_array(
+        cls, array: Any, options: PixelOptions = _DEFAULTS, labels: Any = None, continuous: bool = False
+    ) -> "ImageSet":
+        images = cls(np.asarray(array), options, continuous=continuous)
+        return images if labels is None else images.with_labels(labels)
 
     def __len__(self) -> int:
-        return len(self._checksums)
+        return len(self.rows)
+
+    def _but(self, **changes: Any) -> "ImageSet":
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    # Reading
+
+    def read(self, positions: Positions) -> np.ndarray:
+        """x at these positions, [n, H, W, C]: uint8 pixels, or floats if the set is continuous."""
+        return self._x.read(self.rows[np.asarray(positions, np.int64)])
+
+    def examples(self, positions: Positions) -> Examples:
+        """x and its condition at these positions."""
+        rows = self.rows[np.asarray(positions, np.int64)]
+        if self._labels is not None:
+            return Examples(self._x.read(rows), self._labels[rows].astype(np.int32))
+        return Examples(self._x.read(rows), self._condition.read(rows) if self._condition else None)
+
+    def moments(self) -> Moments:
+        """The mean and standard deviation of each channel of x."""
+        mean, std = self._x.moments(self.rows)
+        if 0 in std:
+            raise FlowsError(
+                f"channel {std.index(0)} of {self.name} is constant, so it has no density: leave it out"
+            )
+        return mean, std
+
+    # Subsets
 
     @property
     def whole(self) -> "ImageSet":
-        """The set that this one is a part of, or itself."""
-        return self if self._whole is None else self._whole
+        """All the rows of the file that this set is a part of."""
+        return self if len(self) == self._x.count else self._but(rows=np.arange(self._x.count))
 
-    def read(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
-        """A copy of these rows, uint8 [n, H, W, C]."""
-        rows = np.asarray(indices, np.int64)
-        before = self._checksums[rows]
-        images = self._scale.convert(self._values(rows % len(self)), self._name)
-        now = np.fromiter(map(checksum, images), np.uint64, len(images))
-        if ((before != now) & (before != 0)).any():
-            raise DataChanged(f"{self._name} was changed while it was in use: restore it, and run again")
-        self._checksums[rows] = now
-        return images
+    def select(self, positions: Positions) -> "ImageSet":
+        """The images at these positions, or where this mask is true, in the file's order."""
+        chosen = np.zeros(len(self), bool)
+        chosen[np.asarray(positions) if len(positions) else []] = True
+        return self if chosen.all() else self._but(rows=self.rows[chosen])
 
-    def _values(self, rows: np.ndarray) -> np.ndarray:
-        array, rows = self._array, self._start + rows
-        stored = array[rows] if isinstance(array, FileRows) else take_scattered(array, rows)
-        return channels_last(stored, self._layout, self._name)
+    def without(self, other: "ImageSet") -> "ImageSet":
+        """This set less the rows of `other`, which is a part of the same file."""
+        return self.select(~np.isin(self.rows, other.rows))
 
-    def subset(self, start: int, stop: int) -> "ImageSet":
-        """Rows `start` to `stop`, renumbered from 0. Like a slice, it ends where the set does."""
-        start, stop, _ = slice(start, stop).indices(len(self))
-        if (start, stop) == (0, len(self)):
+    def sample(self, count: int | None, last: bool = False) -> "ImageSet":
+        """A fixed pseudo-random sample of `count` images; all of them for None, or if there are no more.
+
+        Files are often sorted by class, so their first rows are no fair sample. Instead the rows are put in
+        one shuffled order, and this takes its first `count`, or its `last`. So a larger sample extends a
+        smaller one, and the two ends share no image until together they cover the set.
+        """
+        if count is None or count >= len(self):
             return self
-        part = copy.copy(self)
-        vars(part).pop("_identity", None)
-        part._checksums, part._start, part._reader = self._checksums[start:stop], self._start + start, None
-        part._whole = self.whole
-        return part
+        return self._but(rows=choose_rows(self.rows, count, last))
+
+    # Conditions
+
+    def with_labels(self, labels: Any = None) -> "ImageSet":
+        """This set with class labels as its condition: those given, or else those stored with the file."""
+        self._require_no(self._condition)
+        count = self._x.count
+        if labels is not None:
+            return self._but(_labels=checked_labels(labels, count, "the array of labels"))
+        if self._labels is not None:
+            return self
+        if self.path is None:
+            raise FlowsError("the array of images has no labels: give them with it")
+        record = self._found_record or {}
+        return self._but(_labels=read_labels(self.path, self._key, count, record, bool(self.record)))
+
+    def with_condition(self, source: Any, shape: Sequence[int] | None = None) -> "ImageSet":
+        """This set with a vector or an image for each row of its file, from a path or an array.
+
+        `shape` is that of the model's condition, if there is a model. It settles where the channels are.
+        """
+        self._require_no(self._labels)
+        if isinstance(source, str | os.PathLike):
+            array, name = open_array(Path(source), None, None)[0], str(source)
+        else:
+            array, name = np.asarray(source), "the array of conditions"
+        layout = "nhwc" if shape and array.shape[1:] == tuple(shape) else self._layout
+        condition = ConditionReader(array, name, layout)
+        if condition.count != self._x.count:
+            raise FlowsError(
+                f"{name} has {condition.count:,} rows for the {self._x.count:,} images of {self.name}: give "
+                "one condition for each image"
+            )
+        if shape and condition.shape != tuple(shape):
+            raise FlowsError(
+                f"{name} has rows of shape {list(condition.shape)}, but the model takes a condition of shape "
+                f"{list(shape)}"
+            )
+        return self._but(_condition=condition)
+
+    @staticmethod
+    def _require_no(other_condition: object) -> None:
+        if other_condition is not None:
+            raise FlowsError(
+                "give --labels or --condition, not both; a condition can hold the class as one-hot values"
+            )
+
+    @property
+    def has_labels(self) -> bool:
+        return self._labels is not None
 
     def labels(self) -> np.ndarray:
         """The class of each image, int64 [N]."""
-        whole = self.whole
-        if whole._labels is None:
-            if self.path is None:
-                raise FlowsError("the array of images has no labels: give them with it")
-            whole._labels = read_labels(
-                self.path, self._key, len(whole), self._found_record, bool(self.record)
-            )
-        return whole._labels[self._start : self._start + len(self)].copy()
+        if self._labels is None:  # TEMPORARY: the side effect
+            self._labels = self.with_labels()._labels
+        assert self._labels is not None
+        return self._labels[self.rows]
 
     @property
     def class_names(self) -> list[str] | None:
@@ -154,42 +215,76 @@ class ImageSet:
 
     @property
     def classes(self) -> int:
-        """How many classes the whole set has, by its names or else by its highest label."""
+        """How many classes the whole file has, by its names or else by its highest label."""
         return max(len(self.class_names or ()), int(self.whole.labels().max()) + 1)
 
-    def checksums(self, wait: float = math.inf) -> np.ndarray:
-        """The `checksum` of each image. Of a large set, only the first ones, as many as a thread in the
-        background has read after `wait` more seconds."""
-        if wait == math.inf or len(self) * math.prod(self.shape) <= QUICK_BYTES:
-            self._read_the_rest()
-            return self._checksums.copy()
-        if self._reader is None:
-            self._reader = threading.Thread(target=self._read_quietly, name="flows-checksums", daemon=True)
-            self._reader.start()
-        self._reader.join(wait)
-        known = self._checksums.copy()
-        return known if known.all() else known[: (known == 0).argmax()]
+    @property
+    def condition_shape(self) -> tuple[int, ...] | None:
+        """(d,) for vectors and (h, w, c) for images. None for labels, or no condition."""
+        return self._condition.shape if self._condition else None
 
-    def _read_the_rest(self) -> None:
-        step = max(1, _BLOCK_BYTES // math.prod(self.shape))
-        for start in range(0, len(self), step):
-            if not self._checksums[start : start + step].all():
-                self.read(np.arange(start, min(start + step, len(self))))
+    def condition_moments(self) -> Moments:
+        """The mean and standard deviation of each channel of the condition. A constant one gets 1."""
+        assert self._condition is not None
+        mean, std = self._condition.moments(self.rows)
+        return mean, tuple(value or 1.0 for value in std)
 
-    def _read_quietly(self) -> None:
-        with contextlib.suppress(FlowsError):  # whoever needs those rows will meet the same error
-            self._read_the_rest()
+    # Hashes
+
+    @property
+    def readers(self) -> list[Reader]:
+        """That of x, and that of the condition if it has one."""
+        return [self._x, self._condition] if self._condition else [self._x]
+
+    def hashes(self) -> np.ndarray:
+        """The hash of each image, uint64 [N]. It reads those that have not been read yet."""
+        return self._x.hashes(self.rows)
+
+    def share_hashes(self, broadcast: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Take the hashes that another process knows, so that several ranks hash a file only once."""
+        for reader in self.readers:
+            reader.adopt(broadcast(reader.known_hashes))
+
+    def condition_hashes(self) -> np.ndarray | None:
+        """A number that stands for the condition of each image: its label or its hash."""
+        if self._labels is not None:
+            return self._labels[self.rows].astype(np.uint64)
+        return self._condition.hashes(self.rows) if self._condition else None
 
     def identity(self) -> Identity:
-        """What results keep of this set, as JSON values. It rests on a sample, and names no path."""
-        return copy.deepcopy(self._identity)
+        """What checkpoints and results keep of this set. It names no path, and reveals no single image."""
+        identity = {
+            "count": len(self),
+            "shape": list(self.shape),
+            "digest": digest(self.hashes()),
+            "record": copy.deepcopy(self.record),
+        }
+        if (conditions := self.condition_hashes()) is not None:
+            identity["condition_digest"] = digest(conditions)
+        return identity | self._old_identity()
+
+    # TEMPORARY, to the end of the class
+
+    def _old_identity(self) -> Identity:
+        sample = self.read(sample_rows(len(self), self.shape))
+        own = {"fingerprint": fingerprint(len(self), sample), "sketch": sketch(sample)}
+        if self.whole is self:
+            return own
+        rows = [int(self.rows[0]), int(self.rows[-1]) + 1]
+        return own | {"part_of": self.whole._old_identity()["fingerprint"], "rows": rows}
+
+    def subset(self, start: int, stop: int) -> "ImageSet":
+        return self.select(np.arange(len(self))[start:stop])
+
+    def checksums(self, wait: float = math.inf) -> np.ndarray:
+        return self.hashes()
 
     def full_identity(self) -> Identity:
         """What checkpoints keep, for `verify` and for counting leaks. Ask again for each one: that of a large
         set covers the rows that have been read so far. It covers the labels if they are in use."""
-        checksums, has_labels = self.checksums(wait=0), self.whole._labels is not None
+        checksums, has_labels = self.hashes(), self._labels is not None
         content = {"rows": len(checksums), "digest": digest(checksums)}
-        reading = {"pixel_range": self._pixel_range, "layout": self._layout, "array_key": self._key}
+        reading = {"pixel_range": self._pixel_range, "layout": self._x.layout, "array_key": self._key}
         return self.identity() | {
             "content": content | ({"labels": digest(self.labels())} if has_labels else {}),
             "file": self.path and {"path": os.path.abspath(self.path), **reading},
@@ -200,10 +295,10 @@ class ImageSet:
         content, changed = stored.get("content") or {}, None
         covered = self.subset(0, content.get("rows", 0))
         if len(covered) * math.prod(self.shape) > QUICK_BYTES:
-            log.info("checking that %s is unchanged", self._name)
+            log.info("checking that %s is unchanged", self.name)
         if content and len(covered) < len(self):
-            log.info("past row %s, only a sample of %s can be checked", f"{len(covered):,}", self._name)
-        if not same_data(stored, self._identity) or (
+            log.info("past row %s, only a sample of %s can be checked", f"{len(covered):,}", self.name)
+        if not same_data(stored, self.identity()) or (
             content and digest(covered.checksums()) != content["digest"]
         ):
             changed = "images"
@@ -211,66 +306,81 @@ class ImageSet:
             changed = "labels"
         if changed:
             raise DataChanged(
-                f"the {changed} of {self._name} have changed since this run read them: restore them, or "
+                f"the {changed} of {self.name} have changed since this run read them: restore them, or "
                 "start a new run"
             )
 
-    @functools.cached_property
-    def _identity(self) -> Identity:
-        sample = self.read(sample_rows(len(self), self.shape))
-        own = {
-            "count": len(self),
-            "shape": list(self.shape),
-            "fingerprint": fingerprint(len(self), sample),
-            "sketch": sketch(sample),
-            "record": self.record,
-        }
-        if self.whole is self:
-            return own
-        rows = [self._start, self._start + len(self)]
-        return own | {"part_of": self.whole.identity()["fingerprint"], "rows": rows}
+
+def choose_rows(rows: np.ndarray, count: int | None, last: bool = False) -> np.ndarray:
+    """The row numbers that `ImageSet.sample` takes from `rows`, in ascending order."""
+    shuffled = rows[np.argsort(_shuffle_keys(rows))]
+    return np.sort((shuffled[::-1] if last else shuffled)[:count])
+
+
+def _shuffle_keys(rows: np.ndarray) -> np.ndarray:
+    """SplitMix64 of each row number. Unlike a generator's stream, no version of NumPy can change it."""
+    keys = (rows.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))
 
 
 def open_images(
-    path: PathLike,
+    source: Any,
     split: Split,
     options: ArrayOptions = _DEFAULTS,
     shape: Shape | None = None,
     any_size: bool = False,
+    continuous: bool = False,
 ) -> ImageSet:
-    """Open one file, or the file of `split` in a folder. `shape` is the model's, if there is one yet.
+    """Open an array, one file, or the file of `split` in a folder. `shape` is the model's, if there is one.
 
     With `any_size` that shape only chooses among a folder's files.
     """
-    path, size = Path(path), options.wanted_size
+    size = options.wanted_size
     reason = f"--dataset {options.dataset}" if options.dataset else f"--size {options.size}"
-    if path.is_dir():
-        wanted = size or (shape and (shape[0], shape[1]))
-        file = splits.find_file(path, split, wanted)
-        if file is None and any_size and not size:
-            file = splits.find_file(path, split, None)
-        if file is None:
-            raise splits.missing(path, split, wanted)
-        path = file.path
-        if size is None:
-            size, reason = file.size, "its name"
-    elif not path.exists():
-        raise FlowsError(f"{path} does not exist: give a folder of .npy files, or one such file")
-    array, key = open_array(path, split, options.array_key)
-    images = ImageSet(array, options, path, key=key)
-    found = f"{path} holds {show_shape(images.shape)} images"
+    if isinstance(source, ImageSet):
+        images = source
+    else:
+        array: np.ndarray | FileRows
+        path = key = None
+        if isinstance(source, str | os.PathLike):
+            file = _choose_file(Path(source), split, size, shape, any_size)
+            if size is None:
+                size, reason = file.size, "its name"
+            path, (array, key) = file.path, open_array(file.path, split, options.array_key)
+        else:
+            array = np.asarray(source)
+        if shape and options.layout is None and array.shape[1:] == tuple(shape):
+            options = replace(options, layout="nhwc")
+        images = ImageSet(array, options, path, key=key, continuous=continuous)
+    found = f"{images.name} holds {show_shape(images.shape)} images"
     if shape and not any_size and images.shape != tuple(shape):
-        raise FlowsError(
-            f"{found}, but the model takes {show_shape(shape)}: convert them with `flows prepare` "
-            "(--size, --channels)"
-        )
+        advice = "" if continuous else ": convert them with `flows prepare` (--size, --channels)"
+        raise FlowsError(f"{found}, but the model takes {show_shape(shape)}{advice}")
     if size and images.shape[:2] != size:
         raise FlowsError(f"{found}, but {reason} says {show_shape(size)}: change that, or use another file")
-    if (images.identity()["record"] or {}).get("pixel_range") == "5bit" and not options.implied_bits:
+    if (images.record or {}).get("pixel_range") == "5bit" and not options.implied_bits:
         log.warning(
-            "%s was prepared from 5-bit levels: only a 5-bit model's score on it means anything", path
+            "%s was prepared from 5-bit levels: only a 5-bit model's score on it means anything", images.name
         )
     return images
+
+
+def _choose_file(
+    path: Path, split: Split, size: Size | None, shape: Shape | None, any_size: bool
+) -> splits.DataFile:
+    if not path.exists():
+        raise FlowsError(f"{path} does not exist: give a folder of .npy files, or one such file")
+    if not path.is_dir():
+        return splits.DataFile(path, split, None)
+    wanted = size or (shape and (shape[0], shape[1]))
+    file = splits.find_file(path, split, wanted)
+    if file is None and any_size and not size:
+        file = splits.find_file(path, split, None)
+    if file is None:
+        raise splits.missing(path, split, wanted)
+    return file
 
 
 def has_split(path: PathLike, split: Split, options: ArrayOptions = _DEFAULTS) -> bool:

@@ -164,7 +164,7 @@ def test_opening_a_file_of_imagenet64s_size_copies_only_a_sample(tmp_path):
     tracemalloc.start()
     try:
         images = open_images(tmp_path, "train")
-        assert images.identity()["count"] == 1_281_149
+        assert len(images) == 1_281_149
         assert tracemalloc.get_traced_memory()[1] < 40e6
     finally:
         tracemalloc.stop()

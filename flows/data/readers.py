@@ -1,0 +1,177 @@
+"""Reading a stored array by rows, as pixels or as real values, with a hash of each row.
+
+A row's hash is computed when it is first read, and checked at every later read. So data that is edited while
+in use raises `DataChanged`, and a file that is merely touched or copied does not.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from flows.data.arrays import DataChanged, FileRows, take_scattered
+from flows.data.options import MAX_CHANNELS, Layout, PixelRange
+from flows.data.pixels import channels_last, find_scale
+from flows.data.provenance import image_hash, sample_rows
+from flows.errors import FlowsError
+
+log = logging.getLogger("flows")
+
+Moments = tuple[tuple[float, ...], tuple[float, ...]]
+"""The mean and the standard deviation of each channel."""
+
+_BLOCK_VALUES = 1 << 20  # read at a time in a pass over many rows
+_ANNOUNCED_VALUES = 1 << 28  # a pass over this many takes long enough to be mentioned
+
+
+class Reader:
+    """The rows of one array. A subclass says how the axes and the values are understood."""
+
+    def __init__(self, array: np.ndarray | FileRows, name: object, layout: Layout | None):
+        if array.dtype.kind not in "biuf":
+            raise FlowsError(f"{name} holds dtype {array.dtype}, not numbers: save a plain numeric array")
+        if 0 in array.shape:
+            raise FlowsError(f"{name} has shape {array.shape}, so it holds no images")
+        self.array, self.name, self.layout = array, name, layout
+        self.count, *shape = self._arrange(np.broadcast_to(0, array.shape)).shape
+        self.shape: Any = tuple(shape)
+        self.known_hashes = np.zeros(self.count, np.uint64)
+        """0 for a row that has not been read yet."""
+
+    def _arrange(self, stored: np.ndarray) -> np.ndarray:
+        """A view of stored rows with the channels last."""
+        raise NotImplementedError
+
+    def _convert(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    @property
+    def stamp(self) -> str | None:
+        """Equal for two readers only if they read one untouched file in the same way. None for an array."""
+        if not isinstance(self.array, FileRows):
+            return None
+        return repr((self.array.stamp, self.shape, self.layout, type(self).__name__))
+
+    def stored(self, rows: np.ndarray) -> np.ndarray:
+        """These rows with the channels last, and their values as they are stored."""
+        array = self.array
+        return self._arrange(array[rows] if isinstance(array, FileRows) else take_scattered(array, rows))
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        values, before = self._convert(self.stored(rows), rows), self.known_hashes[rows]
+        now = np.fromiter(map(image_hash, values), np.uint64, len(values))
+        if len(changed := rows[(before != now) & (before != 0)]):
+            raise DataChanged(
+                f"{self.name} was changed while it was in use (row {changed[0]}): restore it, and run again"
+            )
+        self.known_hashes[rows] = now
+        return values
+
+    def blocks(self, rows: np.ndarray, purpose: str) -> Iterator[np.ndarray]:
+        """One pass over `rows`, a small block at a time, with progress shown if it is long."""
+        size = math.prod(self.shape)
+        step, is_long = max(1, _BLOCK_VALUES // size), len(rows) * size >= _ANNOUNCED_VALUES
+        if is_long:
+            log.info("%s the %s images of %s", purpose, f"{len(rows):,}", self.name)
+        hidden = None if is_long and log.isEnabledFor(logging.INFO) else True  # None: unless on a terminal
+        with tqdm(total=len(rows), desc=purpose, unit=" images", leave=False, disable=hidden) as progress:
+            for start in range(0, len(rows), step):
+                yield (block := self.read(rows[start : start + step]))
+                progress.update(len(block))
+
+    def hashes(self, rows: np.ndarray) -> np.ndarray:
+        for _ in self.blocks(rows[self.known_hashes[rows] == 0], "hashing"):
+            pass
+        return self.known_hashes[rows]
+
+    def adopt(self, hashes: np.ndarray) -> None:
+        """Take hashes that were computed elsewhere. Rows are checked against them as they are read."""
+        known = self.known_hashes
+        if len(hashes) != len(known) or ((hashes != known) & (hashes != 0) & (known != 0)).any():
+            raise DataChanged(f"{self.name} is not the same for all who read it: use one copy of it")
+        np.copyto(known, hashes, where=known == 0)
+
+    def moments(self, rows: np.ndarray) -> Moments:
+        """The standard deviation of a constant channel is exactly 0."""
+        channels = self.shape[-1]
+        # Summing differences from one of the values loses nothing to a large offset.
+        origin = self.read(rows[:1]).reshape(-1, channels)[0].astype(np.float64)
+        sums, squares = np.zeros(channels), np.zeros(channels)
+        for block in self.blocks(rows, "measuring"):
+            differences = block.reshape(-1, channels) - origin
+            sums += differences.sum(0)
+            squares += np.square(differences).sum(0)
+        count = len(rows) * math.prod(self.shape[:-1])
+        variance = np.maximum(squares / count - (sums / count) ** 2, 0)
+        return tuple((origin + sums / count).tolist()), tuple(np.sqrt(variance).tolist())
+
+
+class PixelReader(Reader):
+    """Images as uint8 [H, W, C], however they are stored."""
+
+    def __init__(
+        self,
+        array: np.ndarray | FileRows,
+        name: object,
+        layout: Layout | None,
+        pixel_range: PixelRange | None,
+    ):
+        super().__init__(array, name, layout)
+        if self.shape[2] > MAX_CHANNELS:
+            raise FlowsError(
+                f"{name} has {self.shape[2]} channels, past the limit of {MAX_CHANNELS}: check --layout"
+            )
+        self._scale = find_scale(self.stored(sample_rows(self.count, self.shape)), pixel_range, name)
+
+    @property
+    def stamp(self) -> str | None:
+        return (stamp := super().stamp) and f"{stamp} {self._scale}"
+
+    def _arrange(self, stored: np.ndarray) -> np.ndarray:
+        return channels_last(stored, self.layout, self.name)
+
+    def _convert(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self._scale.convert(values, self.name)
+
+
+class RealReader(Reader):
+    """Real values [H, W, C], in float32, or in float64 if they are stored with more digits than that."""
+
+    def _arrange(self, stored: np.ndarray) -> np.ndarray:
+        if stored.ndim == 3:
+            return stored[..., None]
+        if stored.ndim != 4:
+            raise FlowsError(f"{self.name} has shape {stored.shape}: save it as [N, H, W, C]")
+        if self.layout is None and stored.shape[1] < stored.shape[2] == stored.shape[3]:
+            raise FlowsError(
+                f"{self.name} has shape {stored.shape}, which looks like [N, C, H, W]: pass --layout nchw "
+                "if it is, or --layout nhwc if the channels are last"
+            )
+        return stored.transpose(0, 2, 3, 1) if self.layout == "nchw" else stored
+
+    def _convert(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        values = np.ascontiguousarray(values, np.result_type(values.dtype, np.float32))
+        if len(broken := rows[~np.isfinite(values).all(axis=tuple(range(1, values.ndim)))]):
+            raise FlowsError(f"{self.name} has NaN or an infinite value in row {broken[0]}: mend or drop it")
+        return values
+
+
+class ConditionReader(RealReader):
+    """Conditions in float32: vectors [d] or images [h, w, c]."""
+
+    def _arrange(self, stored: np.ndarray) -> np.ndarray:
+        if stored.ndim == 1 and self.array.dtype.kind != "f":
+            raise FlowsError(
+                f"{self.name} has one integer for each image: use --labels if these are classes, or save "
+                "them as [N, 1] if they are quantities"
+            )
+        if stored.ndim in (1, 2):
+            return stored[:, None] if stored.ndim == 1 else stored
+        return super()._arrange(stored)
+
+    def _convert(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):  # it gives an infinity, which is refused
+            return super()._convert(values.astype(np.float32), rows)

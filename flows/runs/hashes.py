@@ -1,0 +1,87 @@
+"""The hashes of the images that a run was trained and validated on, kept in its folder.
+
+They tell whether the data has changed when the run continues, and which scored images were trained on. They
+would also tell anybody whether a given image was, so they stay out of checkpoints and exports.
+"""
+
+import hashlib
+import logging
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from flows.data.readers import Reader
+from flows.data.store import ImageSet
+from flows.files import PathLike, atomic
+
+log = logging.getLogger("flows")
+
+FILE_NAME = "hashes.npz"
+
+
+def save_hashes(
+    folder: PathLike,
+    train: ImageSet,
+    validated_on: ImageSet | None = None,
+    inherited: np.ndarray | None = None,
+) -> None:
+    """`inherited` is `trained_on` of the checkpoint that the run started from. What was saved is kept."""
+    own, before = train.hashes(), trained_on(folder)
+    others = np.concatenate([np.zeros(0, np.uint64), *(h for h in (inherited, before) if h is not None)])
+    arrays = {"train": own, "inherited": np.setdiff1d(others, own) if len(others) else others}
+    if validated_on is not None:
+        arrays["validated_on"] = validated_on.hashes()
+    train.condition_hashes()
+    arrays |= {key: reader.known_hashes for reader in train.readers if (key := _key(reader))}
+    with atomic(Path(folder) / FILE_NAME) as partial, open(partial, "wb") as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def reuse_hashes(folder: PathLike, images: ImageSet) -> None:
+    """Spare `images` a pass over its files, if nothing has touched them since this run hashed them."""
+    for reader in images.readers:
+        if (key := _key(reader)) and (stored := _read(Path(folder), key)) is not None:
+            reader.adopt(stored)
+
+
+def changed_rows(folder: PathLike, train: ImageSet) -> np.ndarray | None:
+    """The file's rows of `train` that differ from the run's. None without hashes for that many images."""
+    stored = _read(Path(folder), "train")
+    return None if stored is None or len(stored) != len(train) else train.rows[stored != train.hashes()]
+
+
+def trained_on(path: PathLike) -> np.ndarray | None:
+    """The hashes of the training images of a run and of those it started from; None if none are kept.
+
+    `path` is the run's folder or a checkpoint in it.
+    """
+    own, inherited = (_read(_folder_of(path), key) for key in ("train", "inherited"))
+    return None if own is None or inherited is None else np.concatenate([own, inherited])
+
+
+def validated_on(path: PathLike) -> np.ndarray | None:
+    """The hashes of the images that chose the best checkpoint of a run; None if none are kept."""
+    return _read(_folder_of(path), "validated_on")
+
+
+def _folder_of(path: PathLike) -> Path:
+    path = Path(path).resolve()
+    if not path.is_file():
+        return path
+    return path.parent.parent if path.parent.name == "checkpoints" else path.parent
+
+
+def _key(reader: Reader) -> str | None:
+    return reader.stamp and "file-" + hashlib.sha256(reader.stamp.encode()).hexdigest()[:32]
+
+
+def _read(folder: Path, key: str) -> np.ndarray | None:
+    try:
+        with np.load(folder / FILE_NAME, allow_pickle=False) as arrays:
+            return arrays.get(key)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        log.warning("ignoring %s, which cannot be read (%s)", folder / FILE_NAME, error)
+        return None
