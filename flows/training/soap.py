@@ -1,92 +1,94 @@
-"""SOAP: Adam in the eigenbasis of each weight's gradient covariances (Vyas et al. 2024, arXiv 2409.11321).
+"""SOAP: Adam in the eigenbasis of each weight's gradient covariances (Vyas et al. 2024, arXiv 2409.11321)."""
 
-For a matrix with gradient G, the running means of G Gᵀ and Gᵀ G have eigenvectors Q₁ and Q₂. Adam gets
-Q₁ᵀ G Q₂, and its step P is applied as Q₁ P Q₂ᵀ. A convolution's kernel has such a basis for each of its axes.
-A vector has none, and neither has an axis that is too long, so there the rule is Adam's.
-
-Adam's two slots are kept in the eigenbasis. When that is renewed, the mean turns with it, and the mean square
-goes to the new directions by the squares of their cosines with the old ones.
-"""
-
-import collections
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from flows.backend import tf
-from flows.nn.layout import Layout
 from flows.nn.module import Shape
+from flows.training.optimizers import Adam, OptimizerState, ParameterView
 
 LONGEST_AXIS = 1024
 STEPS_PER_BASIS = 16
 
-Axis = tuple[Shape, int]  # a shape of parameter, and one of its axes
-Matrices = dict[Axis, tf.Tensor]  # [parameters of that shape, length, length]
+
+class Soap(Adam, grouping="stack"):
+    """For a matrix with gradient G, the running means of G Gᵀ and Gᵀ G have eigenvectors Q₁ and Q₂.
+
+    Adam gets Q₁ᵀ G Q₂, and its direction P is applied as Q₁ P Q₂ᵀ. A convolution's kernel has such a basis
+    for each of its axes. A vector has none, and neither has an axis that is too long, so there the rule is
+    Adam's.
+
+    Adam's m and v are kept in the eigenbasis. When that is renewed, m turns with it, and v goes to the new
+    directions by the squares of their cosines with the old ones.
+    """
+
+    def initial_state(self, parameter: ParameterView) -> dict[str, np.ndarray]:
+        state = super().initial_state(parameter)
+        for axis in _rotated_axes(parameter.shape):
+            length = parameter.shape[axis]
+            state[f"covariance/{axis}"] = np.zeros((length, length), np.float32)
+            state[f"basis/{axis}"] = np.eye(length, dtype=np.float32)
+        return state
+
+    def direction(
+        self, parameter: ParameterView, gradient: tf.Tensor, state: OptimizerState, step: tf.Tensor
+    ) -> tf.Tensor:
+        axes = _rotated_axes(parameter.shape)
+        if not axes:
+            return super().direction(parameter, gradient, state, step)
+
+        def into_basis(axis: int, x: tf.Tensor) -> tf.Tensor:
+            name = f"covariance/{axis}"
+            square = tf.matmul(x, x, transpose_b=True)  # rotating the other axes has not changed it
+            state[name] += (1 - self.options.beta2) * (square - state[name])
+            return tf.matmul(x, state[f"basis/{axis}"], transpose_a=True)
+
+        def out_of_basis(axis: int, x: tf.Tensor) -> tf.Tensor:
+            return tf.matmul(x, state[f"basis/{axis}"], transpose_a=True, transpose_b=True)
+
+        rotated = super().direction(parameter, _along_axes(gradient, axes, into_basis), state, step)
+        direction = _along_axes(rotated, axes, out_of_basis)
+        state.update(tf.cond(_is_renewal(step), lambda: _renewed(state, axes), lambda: dict(state)))
+        return direction
 
 
-def renews_after(t: int) -> bool:
+def _rotated_axes(shape: Shape) -> list[int]:
+    is_matrix = sum(length > 1 for length in shape) > 1
+    return [axis for axis, length in enumerate(shape) if is_matrix and 1 < length <= LONGEST_AXIS]
+
+
+def _is_renewal(step: tf.Tensor) -> tf.Tensor:
     """After updates 1, 2, 4 and 8, while the covariances change quickly, and then at a steady pace."""
-    return t % STEPS_PER_BASIS == 0 or t & (t - 1) == 0
+    return tf.equal(step % STEPS_PER_BASIS, 0) | tf.equal(STEPS_PER_BASIS % step, 0)
 
 
-class Eigenbases:
-    """The covariances and bases of the parameters in `weights`. Those of one shape are handled as a stack."""
+def _renewed(state: OptimizerState, axes: list[int]) -> OptimizerState:
+    """`state` with new bases, and Adam's m and v carried over to them."""
+    renewed, cosines = dict(state), {}
+    for axis in axes:
+        old = state[f"basis/{axis}"]
+        renewed[f"basis/{axis}"] = new = _eigenvectors(state[f"covariance/{axis}"], old)
+        cosines[axis] = tf.matmul(old, new, transpose_a=True)
+    renewed["m"] = _along_axes(state["m"], axes, lambda i, x: tf.matmul(x, cosines[i], transpose_a=True))
+    renewed["v"] = _along_axes(state["v"], axes, lambda i, x: tf.matmul(x, cosines[i] ** 2, transpose_a=True))
+    return renewed
 
-    def __init__(self, weights: Layout, decay: float) -> None:
-        self.weights, self.decay = weights, decay
-        self.stacks: dict[Shape, list[str]] = collections.defaultdict(list)
-        for path, shape in weights.shapes.items():
-            if sum(length > 1 for length in shape) > 1:
-                self.stacks[shape].append(path)
-        self.axes = [(s, i) for s in self.stacks for i, length in enumerate(s) if 1 < length <= LONGEST_AXIS]
-        self.layout = Layout.of({f"{p}/{i}": (s[i], s[i]) for s, i in self.axes for p in self.stacks[s]})
-        self.covariances, self.bases = (tf.Variable(tf.zeros([self.layout.size])) for _ in range(2))
 
-    def reset(self) -> None:
-        self.covariances.assign(tf.zeros([self.layout.size]))
-        self.bases.assign(self.layout.pack({p: np.eye(n) for p, (n, _) in self.layout.shapes.items()}))
+def _eigenvectors(covariance: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+    return tf.linalg.eigh(covariance)[1]
 
-    def apply(self, gradient: tf.Tensor, adam: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        """`adam`'s step for the flat `gradient`, taken in the eigenbasis. The covariances advance."""
-        bases, squares = self._matrices(self.bases), Matrices()
 
-        def forth(axis: Axis, x: tf.Tensor) -> tf.Tensor:
-            squares[axis] = tf.matmul(x, x, transpose_b=True)  # turning the other axes has not changed it
-            return tf.matmul(x, bases[axis], transpose_a=True)
+def _along_axes(
+    stack: tf.Tensor, axes: Collection[int], product: Callable[[int, tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """Multiply a stack of parameters along each of `axes`.
 
-        step = adam(self._along_axes(gradient, forth))
-        self.covariances.assign_add((1 - self.decay) * (self._flat(squares) - self.covariances))
-        return self._along_axes(step, lambda axis, x: tf.matmul(x, bases[axis], True, True))
-
-    def renew(self, mean: tf.Variable, square: tf.Variable) -> None:
-        """Find the eigenvectors anew, and carry Adam's slots over to them."""
-        old, new = self._matrices(self.bases), Matrices()
-        for axis, covariance in self._matrices(self.covariances).items():
-            new[axis] = tf.linalg.eigh(covariance)[1]
-        turn = {axis: tf.matmul(old[axis], new[axis], transpose_a=True) for axis in self.axes}
-        mean.assign(self._along_axes(mean, lambda axis, x: tf.matmul(x, turn[axis], True)))
-        square.assign(self._along_axes(square, lambda axis, x: tf.matmul(x, turn[axis] ** 2, True)))
-        self.bases.assign(self._flat(new))
-
-    def _along_axes(self, flat: tf.Tensor, product: Callable[[Axis, tf.Tensor], tf.Tensor]) -> tf.Tensor:
-        """`product` maps a stack [parameters, an axis, the others] to [parameters, the others, that axis]."""
-        shapes = self.weights.shapes
-        pieces = dict(zip(shapes, tf.split(flat, [math.prod(s) for s in shapes.values()]), strict=True))
-        for shape, paths in self.stacks.items():
-            x = tf.stack([pieces[path] for path in paths])
-            for i, length in enumerate(shape):  # after the last, the axes are back in their order
-                x = tf.reshape(x, [len(paths), length, -1])
-                x = product((shape, i), x) if (shape, i) in self.axes else tf.linalg.matrix_transpose(x)
-            pieces.update(zip(paths, tf.unstack(tf.reshape(x, [len(paths), -1])), strict=True))
-        return tf.concat(list(pieces.values()), 0)
-
-    def _shapes(self) -> Iterator[Shape]:
-        return ((len(self.stacks[shape]), shape[i], shape[i]) for shape, i in self.axes)
-
-    def _matrices(self, flat: tf.Tensor) -> Matrices:
-        pieces = tf.split(flat, [math.prod(shape) for shape in self._shapes()]) if self.axes else []
-        return dict(zip(self.axes, map(tf.reshape, pieces, self._shapes()), strict=True))
-
-    def _flat(self, matrices: Mapping[Axis, tf.Tensor]) -> tf.Tensor:
-        return tf.concat([tf.zeros([0]), *(tf.reshape(matrices[axis], [-1]) for axis in self.axes)], 0)
+    `product(axis, x)` maps [parameters, that axis, the others] to [parameters, the others, that axis]. So
+    each axis comes to the front in turn, and after the last they are back in their order.
+    """
+    count, *shape = stack.shape
+    for axis, length in enumerate(shape):
+        stack = tf.reshape(stack, [count, length, -1])
+        stack = product(axis, stack) if axis in axes else tf.linalg.matrix_transpose(stack)
+    return tf.reshape(stack, [count, *shape])

@@ -8,7 +8,7 @@ from flows.errors import FlowsError
 from flows.families.swift import Dense
 from flows.nn.layout import Layout
 from flows.training.config import OptimizerOptions
-from flows.training.optimizer import Optimizer
+from flows.training.optimizer_step import Updater
 
 SHAPES = {"dequant/W": (3, 3, 2, 4), "flow/a/W": (6, 3), "flow/a/b": (3,), "flow/ab/W": (5, 4), "flow/s": ()}
 LR = 0.05
@@ -23,7 +23,7 @@ def random(rng):
 
 
 def optimizer_at(weights, **options):
-    optimizer = Optimizer(OptimizerOptions(**options), Layout.of(SHAPES))
+    optimizer = Updater(OptimizerOptions(**options), Layout.of(SHAPES))
     optimizer.reset()
     for group in ("raw", "ema"):
         optimizer.vectors[group].assign(flat(weights))
@@ -109,16 +109,16 @@ def test_frozen_parts_neither_move_nor_decay_nor_count_in_the_norm():
 
 def test_freezing_nothing_or_everything_is_refused():
     with pytest.raises(FlowsError, match="did you mean 'dequant'"):
-        Optimizer(OptimizerOptions(freeze=("dequnat",)), Layout.of(SHAPES))
+        Updater(OptimizerOptions(freeze=("dequnat",)), Layout.of(SHAPES))
     with pytest.raises(FlowsError, match="no parameter to train"):
-        Optimizer(OptimizerOptions(freeze=("dequant", "flow/")), Layout.of(SHAPES))
+        Updater(OptimizerOptions(freeze=("dequant", "flow/")), Layout.of(SHAPES))
 
 
 def test_adamp_takes_a_parameters_word_for_its_outputs_and_leaves_biases_alone():
     layout, rng = Layout(Dense(50, 4)), np.random.default_rng(5)
     w, g = ({path: rng.normal(size=shape) for path, shape in layout.shapes.items()} for _ in range(2))
     g = {"W": reject(g["W"], w["W"], 1), "b": reject(g["b"], w["b"], None)}
-    optimizer = Optimizer(OptimizerOptions(optimizer="adamp", max_grad_norm=0), layout)
+    optimizer = Updater(OptimizerOptions(optimizer="adamp", max_grad_norm=0), layout)
     optimizer.vectors["raw"].assign(layout.pack(w))
     update(optimizer, tf.constant(layout.pack(g), tf.float32), 1.0, LR, 1, 1)
     expected = {"W": w["W"] - LR * reject(np.sign(g["W"]), w["W"], 1), "b": w["b"] - LR * np.sign(g["b"])}
