@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from flows.data.provenance import Identity, digest
 from flows.data.readers import Reader
 from flows.data.store import ImageSet
 from flows.files import PathLike, atomic
+from flows.upgrade.identity import old_training_hashes
 
 log = logging.getLogger("flows")
 
@@ -51,13 +53,16 @@ def changed_rows(folder: PathLike, train: ImageSet) -> np.ndarray | None:
     return None if stored is None or len(stored) != len(train) else train.rows[stored != train.hashes()]
 
 
-def trained_on(path: PathLike) -> np.ndarray | None:
-    """The hashes of the training images of a run and of those it started from; None if none are kept.
+def trained_on(path: PathLike, identity: Identity | None = None) -> np.ndarray | None:
+    """The hashes of the training images of a run and of those it started from; None if they are not known.
 
-    `path` is the run's folder or a checkpoint in it.
+    `path` is the run's folder or a checkpoint in it. `identity` is what the checkpoint says of its training
+    images: one that was copied into the folder of another run is not judged by that run's hashes.
     """
     own, inherited = (_read(_folder_of(path), key) for key in ("train", "inherited"))
-    return None if own is None or inherited is None else np.concatenate([own, inherited])
+    if own is None or inherited is None or (identity and identity.get("digest") != digest(own)):
+        return old_training_hashes(Path(path))
+    return np.concatenate([own, inherited])
 
 
 def validated_on(path: PathLike) -> np.ndarray | None:

@@ -4,10 +4,17 @@ It kept a fingerprint of 1,024 evenly spaced rows. Checkpoints added the file's 
 hashes of the first rows: all of them, unless the file was large.
 """
 
-import numpy as np
+import contextlib
+import json
+from pathlib import Path
 
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from flows.data.options import ArrayOptions
 from flows.data.provenance import Identity, digest, fingerprint, sample_rows
-from flows.data.store import ImageSet
+from flows.data.store import ImageSet, open_images
+from flows.errors import FlowsError
 
 
 def upgrade_identity(stored: Identity | None) -> Identity | None:
@@ -35,4 +42,27 @@ def has_old_identity(images: ImageSet, stored: Identity) -> bool:
     content = stored.get("content")
     if content and digest(images.select(np.arange(content["rows"])).hashes()) != content["digest"]:
         return False
-    return not (content and "labels" in content) or digest(images.labels()) == content["labels"]
+    return not (content and "labels" in content) or digest(images.with_labels().labels()) == content["labels"]
+
+
+def old_training_hashes(checkpoint: Path) -> np.ndarray | None:
+    """The hashes of the images that a checkpoint of 0.1.0 was trained on, if their files are as they were.
+
+    Those runs kept no hashes, but their checkpoints say where the files are.
+    """
+    with contextlib.suppress(FlowsError, OSError, SafetensorError, LookupError, TypeError, ValueError):
+        with safe_open(checkpoint, "np") as file:
+            stored = json.loads(file.metadata()["flowbits"])
+        hashes = []
+        for identity in [stored["data"], *filter(None, stored["state"].get("trained_before", []))]:
+            if "digest" in identity:
+                return None
+            reading = dict(identity.get("file") or {"path": stored["config"]["data"]})
+            path = reading.pop("path")
+            whole = open_images(str(path), "train", ArrayOptions(**reading), tuple(identity["shape"]))
+            images = whole.select(np.arange(*identity.get("rows", [identity["count"]])))
+            if not has_old_identity(images, identity):
+                return None
+            hashes.append(images.hashes())
+        return np.concatenate(hashes)
+    return None
