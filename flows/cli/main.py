@@ -1,7 +1,8 @@
-"""The `flows` command: flags in, one call out, and a user's mistake as one line.
+"""The `flows` command: it parses the flags, runs one command, and prints a user's mistake as one line.
 
-A command is a frozen dataclass. Its fields are the flags, and `execute` does the work and returns an exit
-code. One with a `cluster` field runs on ranks.
+A command is a frozen dataclass whose fields are its flags. `execute` does the work and returns an exit code.
+`check_paths`, if the command has one, runs first. It opens the inputs and guards the outputs without loading
+TensorFlow, so that a mistake is reported at once. A command with a `cluster` field can run on several ranks.
 """
 
 import contextlib
@@ -13,31 +14,34 @@ from collections.abc import Sequence
 from typing import Any
 
 from flows.distributed import failing_together, relaunch
+from flows.distributed.launcher import find_launch
 from flows.errors import FlowsError, unknown
 from flows.version import __version__
 
 COMMANDS = {
-    "demo": ("demo:Demo", "train a small flow on bundled photographs, evaluate it and draw samples"),
-    "prepare": ("prepare:Prepare", "turn images, archives or benchmark files into a .npy file"),
+    "demo": ("demo:Demo", "train a small model on bundled photographs, score it and draw samples"),
+    "prepare": ("prepare:Prepare", "convert image files or a downloaded data set to .npy files"),
     "train": ("train:Train", "train a model, or continue a run"),
-    "evaluate": ("evaluation:Evaluate", "importance-weighted bits/dim of a checkpoint"),
-    "sample": ("using:Sample", "draw images from a checkpoint"),
-    "compare": ("evaluation:Compare", "the difference of two evaluations, or a table of many"),
-    "report": ("evaluation:Report", "one HTML page about a run"),
-    "encode": ("using:Encode", "images to latents"),
-    "decode": ("using:Decode", "latents to images"),
-    "interpolate": ("using:Interpolate", "a grid that walks from one image to another"),
-    "heatmap": ("using:Heatmap", "where images surprise a model, pixel by pixel"),
-    "ood": ("evaluation:Ood", "how well a model tells two sets of images apart"),
-    "export": ("using:Export", "a SavedModel that runs without this package"),
-    "import": ("importing:Import", "convert a checkpoint of the Flow++, VFlow, Glow or TarFlow programs"),
+    "evaluate": ("evaluation:Evaluate", "score a model on images, in bits per dimension"),
+    "sample": ("using:Sample", "draw images from a model"),
+    "compare": ("evaluation:Compare", "compare two results, or make a table of many"),
+    "report": ("evaluation:Report", "write one HTML page about a run"),
+    "encode": ("using:Encode", "map images to latents"),
+    "decode": ("using:Decode", "map latents to images"),
+    "interpolate": ("using:Interpolate", "blend one image into another through their latents"),
+    "heatmap": ("using:Heatmap", "show how many bits each pixel of an image costs"),
+    "ood": ("evaluation:Ood", "measure how well a model detects out-of-distribution images"),
+    "export": ("using:Export", "write a TensorFlow SavedModel that runs without flowbits"),
+    "import": ("importing:Import", "convert a checkpoint from the authors' code of a published model"),
     "import-tf1": ("importing:Import", "another name of import"),
-    "info": ("info:Info", "describe a preset, a checkpoint or a data file"),
-    "doctor": ("doctor:Doctor", "self-test of devices, MPI and the engine"),
+    "info": ("info:Info", "describe a preset, a checkpoint, a run or a data file"),
+    "doctor": ("doctor:Doctor", "test that this machine's GPUs and MPI work"),
 }
 
 
 class _Formatter(logging.Formatter):
+    """Prints "warning: " or "error: " before those messages, and nothing before the others."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         return prefix + record.getMessage()
@@ -45,11 +49,25 @@ class _Formatter(logging.Formatter):
 
 def _usage() -> str:
     rows = "\n".join(f"  {name:<12} {summary}" for name, (_, summary) in COMMANDS.items())
-    return f"usage: flows COMMAND [options]\n\n{rows}\n\n`flows COMMAND --help` lists a command's options."
+    return (
+        "usage: flows COMMAND [options]\n\nTrain normalizing flows on images, score them and draw samples.\n\n"
+        f"{rows}\n\nStart with `flows demo`. `flows COMMAND --help` lists a command's options."
+    )
+
+
+def _check_paths(command: Any) -> None:
+    """Skipped under mpiexec, where only rank 0 may see the files. The work itself checks them again."""
+    launch = find_launch()
+    if hasattr(command, "check_paths") and (launch is None or launch.size == 1):
+        logging.disable(logging.WARNING)  # or its notes and warnings would be printed twice
+        try:
+            command.check_paths()
+        finally:
+            logging.disable(logging.NOTSET)
 
 
 def _run(name: str, argv: list[str]) -> int:
-    import tyro
+    import tyro  # not needed for --help or --version
 
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
@@ -61,6 +79,7 @@ def _run(name: str, argv: list[str]) -> int:
         command: Any = tyro.cli(kind, prog=f"flows {name}", args=argv, config=style)
         if hasattr(command, "as_typed"):  # it has to tell the flags that were typed from defaults
             command = command.as_typed(argv)
+        _check_paths(command)
         if on_ranks and (code := relaunch(command.cluster, [name, *argv])) is not None:
             return code
         return command.execute()
