@@ -33,7 +33,6 @@ COMMANDS = {
     "ood": ("evaluation:Ood", "measure how well a model detects out-of-distribution images"),
     "export": ("using:Export", "write a TensorFlow SavedModel that runs without flowbits"),
     "import": ("importing:Import", "convert a checkpoint from the authors' code of a published model"),
-    "import-tf1": ("importing:Import", "another name of import"),
     "info": ("info:Info", "describe a preset, a checkpoint, a run or a data file"),
     "doctor": ("doctor:Doctor", "test that this machine's GPUs and MPI work"),
 }
@@ -50,7 +49,8 @@ class _Formatter(logging.Formatter):
 def _usage() -> str:
     rows = "\n".join(f"  {name:<12} {summary}" for name, (_, summary) in COMMANDS.items())
     return (
-        "usage: flows COMMAND [options]\n\nTrain normalizing flows on images, score them and draw samples.\n\n"
+        "usage: flows COMMAND [options]\n\n"
+        "Train normalizing flows on images, score them and draw samples.\n\n"
         f"{rows}\n\nStart with `flows demo`. `flows COMMAND --help` lists a command's options."
     )
 
