@@ -7,7 +7,8 @@
     log w = log base(y) + logdet flow + logdet preprocess - log q(u|x) - log q(z|p)
 
 E[log w] ≤ log E[w] ≤ log P(x), so the mean of log w (the ELBO) and the log of a mean of K weights are
-both lower bounds on the log-probability of the image.
+both lower bounds on the log-probability of the image. Continuous data needs no u: v is x itself, and the
+same bounds hold for its log-density.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from flows.errors import FlowsError
 from flows.models.densities import Density
 from flows.models.lifts import Lift
 from flows.models.parts import Parts
+from flows.models.spaces import NoisyPixels, PixelLevels, Space
 from flows.nn import scope
 from flows.nn.layout import randomize
 from flows.nn.module import Shape, naming_faults
@@ -67,42 +69,36 @@ def build_forward(
     context: Context = None,
     dtype: Any = "float32",
     condition: Context = None,
-    noise_std: float | None = None,
+    space: Space | None = None,
 ) -> Forward:
     """log w [N] in nats, with the values met on the way, for integer pixels x [N, H, W, C] in [0, levels).
 
     `noise` holds a standard normal tensor for each lift; without it, noise is drawn from `seed`. With `init`,
     weights are drawn from `seed` and then set, layer by layer, from the statistics of this batch. `context`
-    is `dequant_context(…)` of these images, if the caller has it from an earlier draw. `condition`
-    is the flow's context: the labels, [N, 1, 1, classes].
-
-    With `noise_std`, p is the pixels in [-1, 1] plus Gaussian noise. log w is then its density, and no bound.
+    is the dequantizer's context for these images, if the caller has it from an earlier draw. `condition`
+    is the flow's context, such as one-hot labels [N, 1, 1, classes]. `space` is for data other than pixel
+    levels: it is a model's `space`, and takes the place of `levels`.
     """
-    x = tf.cast(x, dtype)
+    x, dtype, space = tf.convert_to_tensor(x), tf.as_dtype(dtype), space or PixelLevels(levels)
     parts = Parts(dequant_flow, flow, posterior_flow, preprocess=preprocess, base=base)
-    parts.build(tuple(x.shape[1:]), levels, None if condition is None else condition.shape[-1], noise_std)
+    parts.build(tuple(x.shape[1:]), space, None if condition is None else tuple(condition.shape[1:]))
     if noise is None:
         keys = [(index, 0) for index in range(x.shape[0])]
         noise = draw_noise(parts.noise_shapes, seed, "init" if init else "draw", keys)
     check_noise(noise, parts.noise_shapes)
     noise = [tf.cast(item, dtype) for item in noise]
     if init:
-        randomize(parts, seed, x.dtype)
+        randomize(parts, seed, dtype)
 
     with scope.using(initializing=init), naming_faults(parts):
-        if noise_std:
-            v = x + noise_std / 2 * (levels - 1) * noise[0]
-            log_p, y = log_density(parts, parts.preprocess.forward(v)[0], condition)
-            return Forward(log_p, Terms(per_image(x), per_image(x), log_p), v, None, y)
-        if context is None:
-            context = dequant_context(parts, x)
-        u, log_q_u = check_logdet_shape(parts.dequant_flow, x, parts.dequant_flow.draw(noise[0], context))
-        v = x + tf.minimum(u, 1 - levels * float(np.finfo(x.dtype.as_numpy_dtype).eps) / 2)  # never x + 1
-        p, logdet_preprocess = check_logdet_shape(parts.preprocess, v, parts.preprocess.forward(v))
-        z, log_q_z = None, per_image(x)
+        first = noise[0] if space.takes_noise else None
+        v, log_q_u, p, logdet_preprocess = space.enter(
+            x, first, parts.dequant_flow, context, parts.preprocess, dtype
+        )
+        z, log_q_z = None, per_image(p)
         if posterior_flow:
             z, log_q_z = check_logdet_shape(
-                posterior_flow, p, posterior_flow.draw(noise[1], posterior_flow.context(p))
+                posterior_flow, p, posterior_flow.draw(noise[-1], posterior_flow.context(p))
             )
             p = tf.concat([p, z], -1)
         log_p, y = log_density(parts, p, condition)
@@ -119,25 +115,18 @@ def log_density(parts: Parts, p: tf.Tensor, condition: Context = None) -> tuple[
     return tf.add_n(log_bases) + logdet, y
 
 
-def dequant_context(parts: Parts, x: tf.Tensor) -> Context:
-    return parts.dequant_flow.context(x / parts.levels - 0.5)
-
-
 def build_inverse(parts: Parts, latent: Value, condition: Context = None, denoise: bool = False) -> tf.Tensor:
-    """int32 pixels in [0, levels): invert the flow, drop z, invert the preprocessing, floor and clip.
+    """Invert the flow, drop z, and return to the data's space: see `Space.leave`.
 
-    A value that is not finite gives -1. Denoising is Tweedie's formula, p + σ² ∇ log density(p).
+    Noisy pixels are denoised by Tweedie's formula, p + σ² ∇ log density(p).
     """
     p, _ = parts.flow.inverse(latent, condition)
-    if denoise and parts.noise_std:
+    if denoise and isinstance(parts.space, NoisyPixels):
         with tf.GradientTape() as tape:
             tape.watch(p)
             log_p, _ = log_density(parts, p, condition)
-        p += parts.noise_std**2 * tape.gradient(log_p, p)
-    p = p[..., : parts.shape[-1]]
-    v, _ = parts.preprocess.inverse(p)
-    levels = tf.clip_by_value(tf.round(v) if parts.noise_std else tf.floor(v), 0, parts.levels - 1)
-    return tf.cast(tf.where(tf.math.is_finite(v + p), levels, -tf.ones_like(v)), tf.int32)
+        p += parts.space.noise_std**2 * tape.gradient(log_p, p)
+    return parts.space.leave(p[..., : parts.shape[-1]], parts.preprocess)
 
 
 def draw_noise(

@@ -2,21 +2,24 @@
 
 import collections
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from flows import backend
 from flows.backend import tf
-from flows.bijections.base import Context
 from flows.data.options import Shape, show_shape
 from flows.errors import FlowsError, unknown
 from flows.models.batching import Graph
 from flows.models.bound import Forward, build_forward, build_inverse, log_density
 from flows.models.code import Code, Named
+from flows.models.conditions import NO_LABEL as NO_LABEL
+from flows.models.conditions import conditioning_of
 from flows.models.parts import Parts
 from flows.models.registry import MAX_DIMS
+from flows.models.spaces import space_of
 from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.layout import Layout, bind
@@ -24,7 +27,6 @@ from flows.settings import flag
 
 PRECISIONS = ("float32", "float64", "tf32", "bfloat16", "float16")
 MAX_PARAMETERS = 2**31 - 1  # the flat vector is split with 32-bit sizes
-NO_LABEL = -1
 # Pixels, or patches, × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's
 # cache, and enough to spread the cost of calling each program.
 CPU_TILES = {"none": 2**16, "whole": 2**17, "blocks": 2**18}
@@ -51,8 +53,9 @@ class ModelGraphs:
         self.spec, self.code, self.precision, self.plain = spec, Code.of(flow_constructor), precision, plain
         self.shape, self.levels, self.dims = spec.shape, spec.levels, math.prod(spec.shape)
         self.dtype = tf.float64 if precision == "float64" else tf.float32
+        self.space, self.conditioning = space_of(spec), conditioning_of(spec)
         constructed, unused = self.code.construct(spec)
-        self.parts = Parts.of(constructed).build(self.shape, self.levels, spec.classes, spec.noise_std)
+        self.parts = Parts.of(constructed).build(self.shape, self.space, self.conditioning.context_shape)
         for role in unused:
             raise FlowsError(f"{flag(role)} does not apply to {spec.name}: leave it out")
         self.noise_shapes, self.latent_size = self.parts.noise_shapes, self.parts.latent_size
@@ -73,21 +76,20 @@ class ModelGraphs:
 
     @property
     def has_bound(self) -> bool:
-        """Whether log w bounds the probability of an image."""
-        return not self.spec.noise_std
+        return self.space.has_score
 
     def require_bound(self) -> None:
-        if not self.has_bound:
-            raise FlowsError(
-                f"this model is a density of noisy images (--noise-std {self.spec.noise_std:g}), so it has "
-                "no bits/dim: draw samples from it, or train without that flag"
-            )
+        self.space.require_score()
+
+    def checked_condition(self, condition: Any, count: int) -> np.ndarray:
+        """The labels, vectors or images of `count` examples as the graphs take them, or a refusal."""
+        return self.conditioning.checked(condition, count)
 
     def require_any_size(self, trained: Shape, wanted: Shape) -> None:
         """Refuse, unless weights that were trained on images of one shape mean the same on the other."""
 
         def parameters(shape: Shape) -> dict[str, tuple[int, ...]]:
-            return ModelGraphs(dataclasses.replace(self.spec, shape=shape), self.code).layout.shapes
+            return ModelGraphs(self.spec.resized(shape), self.code).layout.shapes
 
         if not 0 < math.prod(wanted) <= MAX_DIMS:
             raise FlowsError(f"images of shape {wanted} are past the limit of {MAX_DIMS:,} values each")
@@ -110,12 +112,12 @@ class ModelGraphs:
                 f"swift without learned lifts is one, and this {self.spec.name} is not"
             )
 
-    def log_masses(self, weights: tf.Tensor, levels: tf.Tensor, labels: Any = None) -> tf.Tensor:
+    def log_masses(self, weights: tf.Tensor, levels: tf.Tensor, condition: Any = None) -> tf.Tensor:
         """log P of each value given the earlier ones, [N, H, W, C]. See `require_factors`."""
         flow: Any = self.parts.flow
         with self.bound_to(weights):
             return flow.log_masses(
-                tf.cast(levels, weights.dtype), self._condition(labels, levels, weights.dtype)
+                tf.cast(levels, weights.dtype), self.conditioning.context(condition, levels, weights.dtype)
             )
 
     def graph(self, function: Callable[..., Any], training: bool = False) -> Graph:
@@ -138,43 +140,34 @@ class ModelGraphs:
             yield
 
     def forward(
-        self, weights: tf.Tensor, levels: Any, noise: Sequence[Any], labels: Any = None, **options: Any
+        self, weights: tf.Tensor, x: Any, noise: Sequence[Any], condition: Any = None, **options: Any
     ) -> Forward:
         """`build_forward` on `weights`, in their type. `options` override its other arguments."""
         with self.bound_to(weights):
-            return build_forward(**self.arguments(levels, labels, weights.dtype) | options, noise=noise)
+            return build_forward(**self.arguments(x, condition, weights.dtype) | options, noise=noise)
 
-    def density(self, weights: tf.Tensor, p: tf.Tensor, labels: Any = None) -> tf.Tensor:
+    def density(self, weights: tf.Tensor, p: tf.Tensor, condition: Any = None) -> tf.Tensor:
         """The flow's log-density [N] of preprocessed values."""
         with self.bound_to(weights):
-            return log_density(self.parts, p, self._condition(labels, p, weights.dtype))[0]
+            return log_density(self.parts, p, self.conditioning.context(condition, p, weights.dtype))[0]
 
     def generate(
         self,
         weights: tf.Tensor,
         latents: tf.Tensor,
-        labels: Any = None,
+        condition: Any = None,
         guidance: float = 0.0,
         attention_temperature: float = 1.0,
         denoise: bool = False,
     ) -> tf.Tensor:
-        """Latents [N, latent_size] to int32 pixels in [0, levels); -1 where the flow gave no number."""
+        """Latents [N, latent_size] to values for `space.from_model`."""
         latents, guided = tf.cast(latents, weights.dtype), (guidance, attention_temperature)
         with self.bound_to(weights), scope.using(guidance=guided if guidance else None, recompute=denoise):
-            condition = self._condition(labels, latents, weights.dtype)
-            return build_inverse(self.parts, self.parts.unflatten(latents), condition, denoise)
+            context = self.conditioning.context(condition, latents, weights.dtype)
+            return build_inverse(self.parts, self.parts.unflatten(latents), context, denoise)
 
-    def arguments(self, levels: Any, labels: Any, dtype: tf.DType) -> dict[str, Any]:
+    def arguments(self, x: Any, condition: Any, dtype: tf.DType) -> dict[str, Any]:
         """Those of `build_forward` for this model."""
-        names = ("dequant_flow", "flow", "posterior_flow", "preprocess", "base", "levels", "noise_std")
+        names = ("dequant_flow", "flow", "posterior_flow", "preprocess", "base", "space")
         own = {name: getattr(self.parts, name) for name in names}
-        return own | {"x": levels, "dtype": dtype, "condition": self._condition(labels, levels, dtype)}
-
-    def _condition(self, labels: Any, batch: Any, dtype: tf.DType) -> Context:
-        """Labels as one-hot rows [N, 1, 1, classes]. No label is the mean of all those rows."""
-        classes = self.spec.classes
-        if not classes:
-            return None
-        labels = tf.fill(tf.shape(batch)[:1], NO_LABEL) if labels is None else tf.cast(labels, tf.int32)
-        rows = tf.one_hot(labels, classes, dtype=dtype) + tf.cast(labels[:, None] < 0, dtype) / classes
-        return tf.reshape(rows, [-1, 1, 1, classes])
+        return own | {"x": x, "dtype": dtype, "condition": self.conditioning.context(condition, x, dtype)}

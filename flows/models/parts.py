@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Shapes, Value
-from flows.bijections.pixels import Logit, Rescale
 from flows.errors import FlowsError
 from flows.models.densities import Density, StandardNormal
 from flows.models.lifts import GaussianLift, Lift, UniformLift
+from flows.models.spaces import Space
 from flows.nn.module import Module, Shape
 from flows.settings import convert
 
@@ -20,7 +20,8 @@ class Parts(Module):
     """What a flow constructor returns when it has more to say than its three flows.
 
     It unpacks as the plain `(dequant_flow, flow, posterior_flow)`. The defaults are uniform dequantization,
-    no augmentation, `Logit(levels)` and a standard normal.
+    no augmentation, `Logit(levels)` and a standard normal. `dequant_flow` and `preprocess` are for pixels:
+    continuous data is standardised instead.
 
     `exact` says that log w is the log-probability itself, whatever the noise, so that one draw is enough.
     `xla` says what is compiled: each distinct block, the whole of a small model, or nothing, to start soon.
@@ -42,9 +43,10 @@ class Parts(Module):
             ("dequant_flow", dequant_flow, Lift | None),
             ("flow", flow, Bijection),
             ("posterior_flow", posterior_flow, Lift | None),
+            ("base", base, Density | None),
         ]:
             if not isinstance(part, kind):  # type: ignore[arg-type]
-                wanted = "Bijection" if kind is Bijection else "Lift or None"
+                wanted = {"flow": "Bijection", "base": "Density"}.get(name, "Lift or None")
                 raise FlowsError(f"{name} must be a {wanted}, not a {type(part).__name__}")
         if isinstance(dequant_flow, GaussianLift):
             raise FlowsError("a dequantizer must stay inside the unit cube, which a GaussianLift does not")
@@ -64,26 +66,39 @@ class Parts(Module):
             raise FlowsError("a flow constructor must return (dequant_flow, flow, posterior_flow)")
         return Parts(*constructed)
 
-    def build(
-        self, shape: Shape, levels: int, classes: int | None = None, noise_std: float | None = None
-    ) -> "Parts":
-        self.shape, self.levels, self.noise_std = shape, levels, noise_std
-        self.preprocess = Rescale(levels - 1) if noise_std else self._preprocess or Logit(levels)
-        if noise_std and (self.exact or self.posterior_flow or type(self.dequant_flow) is not UniformLift):
+    def build(self, shape: Shape, space: Space, context_shape: Shape | None = None) -> "Parts":
+        """Declare all parameters, for data of `shape` in `space`."""
+        self.shape, self.space = shape, space
+        self._fit_to(space)
+        self.preprocess = space.preprocess(self._preprocess)
+        if (drawn := self._attach("dequant", self.dequant_flow, shape)) != shape:
+            raise FlowsError(f"the dequantizer draws {drawn}, but the images are {shape}")
+        self._attach("preprocess", self.preprocess, shape, None)
+        extra = [self._attach("posterior", self.posterior_flow, shape)] if self.posterior_flow else []
+        self.noise_shapes = [shape] * space.takes_noise + extra
+        self.lifted_shape = (*shape[:-1], sum(item[-1] for item in [shape, *extra]))
+        self.latent_shape = self._attach("flow", self.flow, self.lifted_shape, context_shape)
+        self.latent_size = math.prod(self.lifted_shape)
+        self.child("base", self.base)
+        return self
+
+    def _fit_to(self, space: Space) -> None:
+        """Drop or refuse the parts that make sense only for pixel levels."""
+        if space.is_dequantized:
+            return
+        counts_levels = any(hasattr(layer, "log_masses") for _, layer in [("", self.flow), *self.flow.walk()])
+        if space.continuous:
+            if counts_levels:
+                raise FlowsError(
+                    "swift gives probabilities to pixel levels, so it cannot model --continuous data: "
+                    "choose another --model, such as glow"
+                )
+            self.dequant_flow, self.exact = UniformLift(), not self.posterior_flow  # nothing else is drawn
+        elif counts_levels or self.exact or self.posterior_flow or type(self.dequant_flow) is not UniformLift:
             raise FlowsError(
                 "--noise-std takes the place of the lifts: it needs --dequantizer uniform, --extra-dims 0, "
                 "and a model other than swift"
             )
-        self.noise_shapes = [self._attach("dequant", self.dequant_flow, shape)]
-        if self.noise_shapes[0] != shape:
-            raise FlowsError(f"the dequantizer draws {self.noise_shapes[0]}, but the images are {shape}")
-        self._attach("preprocess", self.preprocess, shape, None)
-        if self.posterior_flow:
-            self.noise_shapes.append(self._attach("posterior", self.posterior_flow, shape))
-        self.lifted_shape = lifted = (*shape[:-1], sum(noise[-1] for noise in self.noise_shapes))
-        self.latent_shape = self._attach("flow", self.flow, lifted, (1, 1, classes) if classes else None)
-        self.latent_size = math.prod(lifted)
-        return self
 
     def _attach(self, name: str, part: Any, *inputs: Any) -> Shapes:
         """Adopt `part`, and build it unless an earlier model has, so that it keeps its weights."""

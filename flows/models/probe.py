@@ -1,4 +1,4 @@
-"""A fixed question for a model, whose answer a checkpoint keeps: it shows whether the code was edited."""
+"""Detects edited model code. A checkpoint stores log w of two fixed images; loading computes it again."""
 
 import math
 from typing import Any
@@ -9,36 +9,44 @@ from flows import backend, seeds
 from flows.backend import tf
 from flows.models.bound import build_forward, draw_noise
 from flows.models.graphs import ModelGraphs
+from flows.models.spaces import PixelLevels
 from flows.nn.layout import bind
 
 ROUNDING = 2e-5  # of log w: relative, and in nats per value
 
 
 def probe_images(shape: tuple[int, ...], levels: int, count: int = 2) -> np.ndarray:
-    """Rough ramps: image 0 from black to white, and the others gentler. Stored answers depend on these."""
+    return PixelLevels(levels).spread(_ramps(shape, count))
+
+
+def probe_inputs(model: ModelGraphs, count: int = 2) -> tuple[np.ndarray, np.ndarray]:
+    """Fixed examples and their conditions, as the model's graphs take them."""
+    return model.space.spread(_ramps(model.shape, count)), model.conditioning.examples(count)
+
+
+def _ramps(shape: tuple[int, ...], count: int) -> np.ndarray:
+    """Rough ramps: the first from 0 to 1, and the others gentler. Checkpoints depend on these numbers."""
     ramp = np.indices(shape).sum(0) / max(1, sum(shape) - 3) - 0.5
     rough = seeds.key(0, "probe") % 251 * np.arange(count * ramp.size) ** 2 % 251 / 251 - 0.5
-    values = 0.5 + np.multiply.outer((-0.3) ** np.arange(count), ramp) + 0.04 * rough.reshape(count, *shape)
-    return np.clip(values * levels, 0, levels - 1).astype(np.uint8)
+    return 0.5 + np.multiply.outer((-0.3) ** np.arange(count), ramp) + 0.04 * rough.reshape(count, *shape)
 
 
 def probe(model: ModelGraphs, weights: Any) -> list[float | None]:
     """log w of the probe images in float32, without compiling. None stands for a value that is not finite."""
-    levels = probe_images(model.shape, model.levels)
     # Not from a generator, whose stream another NumPy may change.
     noise = [np.sin(np.arange(2 * math.prod(s)) ** 1.5).reshape(2, *s) for s in model.noise_shapes]
     with backend.tf32(False), bind(model.parts, tf.cast(weights, tf.float32)):
-        found = build_forward(**model.arguments(levels, [0, -1], tf.float32), noise=noise).log_weight
+        found = build_forward(**model.arguments(*probe_inputs(model), tf.float32), noise=noise).log_weight
     return [value if math.isfinite(value) else None for value in found.numpy().tolist()]
 
 
 def disagreement(model: ModelGraphs, weights: Any, stored: list[float | None]) -> tuple[float, float] | None:
-    """A stored answer and today's, if they differ by more than other hardware's rounding could explain."""
+    """A stored log w and today's, if they differ by more than other hardware's rounding could explain."""
     before, now = np.array([stored, probe(model, weights)], float)
     allowed = ROUNDING * (np.abs(before) + model.dims)
     if not (off := np.isfinite(before) & ~(np.abs(now - before) <= allowed)).any():
         return None
-    # Some weights make much of a rounding error. Those answers also move when the weights are jiggled.
+    # Some weights make much of a rounding error. Their log w also moves when the weights are jiggled.
     for attempt in range(2):
         jiggle = 1 + 1e-6 * draw_noise([(model.layout.size,)], attempt, "jiggle", [(0, 0)])[0][0]
         moved = np.array(probe(model, tf.cast(weights, tf.float32) * jiggle), float)

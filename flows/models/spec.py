@@ -1,15 +1,19 @@
 """What a flow constructor is told: image shape, levels and settings. Stored with every checkpoint."""
 
 import dataclasses
+import math
 from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+from flows.data.store import ImageSet
 from flows.errors import FlowsError, unknown
-from flows.settings import Checked
+from flows.settings import Checked, flag
 
 COUPLINGS = ("mixture", "affine", "spline")
 MAX_CLASSES = 100_000
+
+Moments = tuple[float, ...] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,18 +78,52 @@ class ModelSpec(ModelSettings):
     """Height, width and channels of the images."""
     classes: Annotated[int, Interval(ge=1, le=MAX_CLASSES)] | None = None
     """How many labels there are. The flow's context is then one-hot, [N, 1, 1, classes]."""
+    condition_shape: tuple[int, ...] | None = None
+    """Of each example's condition, if that is a vector (d,) or an image (h, w, c)."""
+    continuous: bool = False
+    """Whether the data is real numbers, and not pixel levels."""
+    mean: Moments = None
+    """Of each channel of continuous training data. The model standardises its input with this and `std`."""
+    std: Moments = None
+    condition_mean: Moments = None
+    """The same for each entry of a vector condition, or each channel of an image condition."""
+    condition_std: Moments = None
     model_args: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     """The keyword arguments of the constructor and of swapped parts."""
     swapped: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     """While the constructor runs: what makes the user's "coupling" or "conditioner", if they named one."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        condition = self.condition_shape
+        if condition is not None and (len(condition) not in (1, 3) or min(condition) < 1):
+            raise FlowsError(f"a condition is a vector [d] or an image [h, w, c], not {list(condition)}")
+        if condition and self.classes:
+            raise FlowsError("a model takes --labels or --condition, not both: add the labels to the vector")
+        if self.continuous and self.noise_std:
+            raise FlowsError("--noise-std is for pixels, and does not apply to --continuous data")
+
     @property
     def levels(self) -> int:
         return 2 ** (self.bits or 8)
 
+    @property
+    def is_conditional(self) -> bool:
+        """Whether the model takes labels, vectors or images beside the data."""
+        return bool(self.classes or self.condition_shape)
+
+    def resized(self, shape: tuple[int, ...]) -> "ModelSpec":
+        """This model for data of another height and width. An image condition grows in proportion."""
+        condition = self.condition_shape
+        if condition and len(condition) == 3:
+            sides = [math.ceil(condition[axis] * shape[axis] / self.shape[axis]) for axis in (0, 1)]
+            condition = (*sides, condition[2])
+        return dataclasses.replace(self, shape=(shape[0], shape[1], shape[2]), condition_shape=condition)
+
     def to_json(self) -> dict[str, Any]:
-        optional = {name: getattr(self, name) for name in ("classes", "model_args") if getattr(self, name)}
-        return {"name": self.name, "shape": list(self.shape), **self.given(), **optional}
+        own = [field.name for field in dataclasses.fields(self)[len(dataclasses.fields(ModelSettings)) :]]
+        values = {name: getattr(self, name) for name in own if getattr(self, name) and name != "swapped"}
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()} | self.given()
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelSpec":
@@ -94,3 +132,40 @@ class ModelSpec(ModelSettings):
             return cls(**{**stored, "shape": (height, width, channels)})
         except (KeyError, TypeError, ValueError) as error:
             raise FlowsError(f"this version cannot read the model's description ({error})") from error
+
+
+def fit_spec(
+    spec: ModelSpec,
+    images: ImageSet,
+    given: ModelSettings | None = None,
+    earlier: ModelSpec | None = None,
+) -> ModelSpec:
+    """`spec` with what the training data decides: the kind of values, the condition's shape, their moments.
+
+    Continuous data has no use for a preset's pixel settings, so they are dropped; but they are refused if the
+    user has `given` them. `earlier` describes the weights that training starts from. They were fitted to
+    data standardised by its moments, so those are kept, and the data is not read.
+    """
+    found: dict[str, Any] = {"continuous": images.continuous, "condition_shape": images.condition_shape}
+    if images.continuous:
+        for name, neutral in {"bits": 8, "dequantizer": "uniform", "noise_std": 0}.items():
+            if getattr(given, name, None) not in (None, neutral):
+                raise FlowsError(f"{flag(name)} is for pixels, and does not apply to --continuous data")
+        found |= {"bits": 8, "dequantizer": spec.dequantizer and "uniform", "noise_std": None}
+        is_known = earlier and earlier.continuous and earlier.shape[2] == spec.shape[2]
+        found["mean"], found["std"] = (
+            (earlier.mean, earlier.std) if earlier and is_known else _as_moments(*images.moments())
+        )
+    if shape := images.condition_shape:
+        before = (earlier and earlier.condition_shape) or ()
+        found["condition_mean"], found["condition_std"] = (
+            (earlier.condition_mean, earlier.condition_std)
+            if earlier and (len(before), before[-1:]) == (len(shape), shape[-1:])
+            else _as_moments(*images.condition_moments())
+        )
+    return dataclasses.replace(spec, **found)
+
+
+def _as_moments(mean: Any, std: Any) -> tuple[Moments, Moments]:
+    """An entry that never varies is only shifted."""
+    return tuple(map(float, mean)), tuple(float(value) or 1.0 for value in std)

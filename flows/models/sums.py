@@ -8,6 +8,7 @@ Draws are added one by one in float64, so a record does not depend on how they w
 """
 
 import math
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from flows.models.bound import Terms
 
 TERMS = ("dequantization", "augmentation", "flow")
+BIT = math.log(2)  # in nats
 
 SUMS = np.dtype(
     [
@@ -26,11 +28,18 @@ SUMS = np.dtype(
         *[(term, "<f8") for term in TERMS],  # Σ of that term of log w, in nats
     ]
 )
+RECORD = np.dtype(
+    [
+        *SUMS.descr,
+        ("pair_gains", "<f8"),  # Σ over pairs of draws of log((w + w') / 2) - (log w + log w') / 2
+        ("last", "<f8"),  # the newest log w
+    ]
+)
 
 
 def no_draws(count: int) -> np.ndarray:
     """The records of `count` images before their first draw."""
-    sums = np.zeros(count, SUMS)
+    sums = np.zeros(count, RECORD)
     sums["log_sum"] = sums["log_sum_squares"] = -np.inf
     return sums
 
@@ -45,11 +54,36 @@ def add_draws(sums: np.ndarray, terms: "Terms") -> np.ndarray:
         "log_sum_squares": (np.logaddexp, 2 * log_weight),
         **{term: (np.add, getattr(terms, term)) for term in TERMS},
     }
-    running = np.empty(log_weight.shape, SUMS)
+    running = np.empty(log_weight.shape, RECORD)
     with np.errstate(invalid="ignore"):  # a NaN is counted, and spoils its image's result
         for name, (add, values) in increments.items():
             running[name] = add.accumulate(np.column_stack([sums[name], values]), axis=1)[:, 1:]
+        running["last"] = log_weight
+        half = np.diff(np.column_stack([sums["last"], log_weight])) / 2
+        gains = np.where(running["draws"] % 2, 0, np.logaddexp(half, -half) - math.log(2))
+        running["pair_gains"] = np.column_stack([sums["pair_gains"], gains]).cumsum(axis=1)[:, 1:]
     return running
+
+
+def draw_until(
+    goal: int, sums: np.ndarray, draw: Callable[[np.ndarray, range], "Terms"], size: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The loop over importance draws: bring the records `sums` [N] to `goal` draws each, in place.
+
+    `draw(positions, numbers)` gives the terms of those draws of those images, `size` at most in one call.
+    After each call this yields the positions, and their records [n, D] after each draw. Images that have been
+    begun come first.
+    """
+    done = sums["draws"].copy()
+    for start in map(int, np.unique(done[done < goal])[::-1]):
+        alike, count = np.flatnonzero(done == start), min(size, goal - start)
+        for first in range(0, len(alike), size // count):
+            positions = alike[first : first + size // count]
+            for number in range(start, goal, count):
+                terms = draw(positions, range(number, min(number + count, goal)))
+                running = add_draws(sums[positions], terms)
+                sums[positions] = running[:, -1]
+                yield positions, running
 
 
 def milestones(iw_samples: int) -> list[int]:
@@ -62,14 +96,14 @@ def in_bits(nats: Any, dims: int) -> Any:
     return nats / (dims * math.log(2))
 
 
-def bound(sums: np.ndarray, dims: int) -> np.ndarray:
-    """The importance-weighted bound, in bits/dim."""
-    return in_bits(np.log(sums["draws"]) - sums["log_sum"], dims)
+def bound(sums: np.ndarray, dims: int, nats_per_unit: float = BIT) -> np.ndarray:
+    """The importance-weighted bound for each dimension, by default in bits."""
+    return (np.log(sums["draws"]) - sums["log_sum"]) / (dims * nats_per_unit)
 
 
-def elbo_term(sums: np.ndarray, term: str, dims: int) -> np.ndarray:
-    """One of the `TERMS` of the ELBO, averaged over the draws, in bits/dim."""
-    return 0.0 - in_bits(sums[term] / sums["draws"], dims)  # never -0.0
+def elbo_term(sums: np.ndarray, term: str, dims: int, nats_per_unit: float = BIT) -> np.ndarray:
+    """One of the `TERMS` of the ELBO, averaged over the draws, in the unit of `bound`."""
+    return 0.0 - sums[term] / sums["draws"] / (dims * nats_per_unit)  # never -0.0
 
 
 def effective_sample_size(sums: np.ndarray) -> np.ndarray:

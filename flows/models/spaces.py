@@ -1,0 +1,302 @@
+"""What a model is a density of: pixel levels, noisy pixels or real values.
+
+A space owns the way from stored data to the flow's input p, the way back, and the unit of the score.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flows.backend import tf
+from flows.bijections.base import Bijection, Context, Result, check_logdet_shape, per_image
+from flows.bijections.pixels import Logit, Rescale
+from flows.data.options import ArrayOptions, PixelRange
+from flows.data.store import ImageSet
+from flows.errors import FlowsError
+from flows.models.lifts import Lift
+from flows.models.spec import ModelSpec
+
+
+class Entered(NamedTuple):
+    """A batch on its way into the flow."""
+
+    dequantized: tf.Tensor
+    """v: the data with its noise, if it gets any."""
+    log_q: tf.Tensor
+    """log q(u|x) of that noise, [N]."""
+    p: tf.Tensor
+    """preprocess(v)"""
+    logdet: tf.Tensor
+    """log|det ∂p/∂v|, [N]."""
+
+
+class Space:
+    """The values that a model describes. `model.space` is one of the three subclasses."""
+
+    continuous = False
+    """Whether files are read as real numbers, and not as 8-bit pixels."""
+    is_dequantized = False
+    """Whether the model's dequantizer is used."""
+    takes_noise = True
+    """Whether `enter` needs noise of the data's shape."""
+    has_score = True
+    """Whether log w is, or bounds, the likelihood of the data as it is stored."""
+    unit, score_name, nats_per_unit = "nats/dim", "nats_per_dim", 1.0
+    input_dtype: type[np.generic]
+    """Of what `to_model` returns, and the graphs take."""
+    output_dtype: type[np.generic]
+    """Of samples."""
+
+    def require_score(self) -> None:
+        """Refuse, unless `has_score`."""
+
+    def per_dim(self, nats: Any, dims: int) -> Any:
+        """Nats for a whole example of `dims` values, in this space's `unit`."""
+        return nats / (dims * self.nats_per_unit)
+
+    # Arrays
+
+    def read(self, array: Any, channels: int, pixel_range: PixelRange | None = None) -> np.ndarray:
+        """A user's array as a file would store it, [N, H, W, C]. What would have to be guessed is refused."""
+        raise NotImplementedError
+
+    def to_model(self, x: Any) -> np.ndarray:
+        """Stored values as the graphs take them."""
+        raise NotImplementedError
+
+    def checked(self, values: Any) -> np.ndarray:
+        """`values` as `input_dtype`, if `to_model` could have returned them."""
+        raise NotImplementedError
+
+    def from_model(self, values: np.ndarray) -> np.ndarray:
+        """What `leave` or `to_model` returned, as stored values."""
+        raise NotImplementedError
+
+    def failed(self, values: np.ndarray) -> np.ndarray:
+        """For each example that `leave` returned, whether the flow gave no number somewhere."""
+        raise NotImplementedError
+
+    def pictures(self, x: np.ndarray) -> np.ndarray:
+        """Stored values as 8-bit images to look at."""
+        raise NotImplementedError
+
+    def spread(self, fractions: np.ndarray) -> np.ndarray:
+        """Numbers between 0 and 1 as inputs of the graphs that span the data's usual range."""
+        raise NotImplementedError
+
+    # Tensors
+
+    def preprocess(self, proposed: Bijection | None) -> Bijection:
+        """The map from v to p, given the one that the flow constructor named for pixels."""
+        raise NotImplementedError
+
+    def enter(
+        self, x: Any, noise: Any, lift: Lift, context: Context, preprocess: Bijection, dtype: tf.DType
+    ) -> Entered:
+        """From `to_model`'s values to the flow's input, in `dtype`. `context` is that of the dequantizer."""
+        raise NotImplementedError
+
+    def leave(self, p: tf.Tensor, preprocess: Bijection) -> tf.Tensor:
+        """From the flow's input back to values for `from_model`."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class PixelLevels(Space):
+    """Whole numbers x in [0, levels). The flow models v = x + u, with u in the unit cube.
+
+    log P(x) ≥ E[log p(x + u) - log q(u|x)], and the score is in bits per dimension.
+
+    >>> PixelLevels(32).to_model(np.uint8([0, 8, 255]))
+    array([ 0,  1, 31], dtype=uint8)
+    """
+
+    levels: int = 256
+
+    is_dequantized = True
+    unit, score_name, nats_per_unit = "bits/dim", "bpd", math.log(2)
+    input_dtype = output_dtype = np.uint8
+
+    def read(self, array: Any, channels: int, pixel_range: PixelRange | None = None) -> np.ndarray:
+        array = np.asarray(array)
+        if not array.size:
+            return array.astype(np.uint8)
+        layout: Any = "nhwc" if array.shape[3:] == (channels,) else None
+        found = ImageSet.from_array(array, ArrayOptions(pixel_range=pixel_range, layout=layout))
+        return found.read(np.arange(len(found)))
+
+    def to_model(self, x: Any) -> np.ndarray:
+        x = np.asarray(x)
+        pixels = x if x.dtype == np.uint8 else self.read(x, x.shape[-1])
+        return pixels // np.uint8(256 // self.levels)
+
+    def checked(self, values: Any) -> np.ndarray:
+        values = np.asarray(values)
+        if values.dtype.kind not in "uif" or (values.dtype.kind == "f" and (values != values.round()).any()):
+            raise FlowsError(f"levels must be whole numbers below {self.levels}; these are {values.dtype}")
+        if values.size and (values.min() < 0 or values.max() >= self.levels):
+            raise FlowsError(
+                f"levels must lie in [0, {self.levels}), not [{values.min()}, {values.max()}]; "
+                "`model.space.to_model` reduces 8-bit images to a model's levels"
+            )
+        return values.astype(np.uint8, copy=False)
+
+    def from_model(self, values: np.ndarray) -> np.ndarray:
+        return (np.asarray(values, np.int32) * (256 // self.levels)).astype(np.uint8)
+
+    def failed(self, values: np.ndarray) -> np.ndarray:
+        return np.any(np.asarray(values) < 0, axis=(1, 2, 3))
+
+    def pictures(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def spread(self, fractions: np.ndarray) -> np.ndarray:
+        return np.clip(fractions * self.levels, 0, self.levels - 1).astype(np.uint8)
+
+    def preprocess(self, proposed: Bijection | None) -> Bijection:
+        return proposed or Logit(self.levels)
+
+    def enter(
+        self, x: Any, noise: Any, lift: Lift, context: Context, preprocess: Bijection, dtype: tf.DType
+    ) -> Entered:
+        x = tf.cast(x, dtype)
+        context = self.dequantizer_context(lift, x) if context is None else context
+        u, log_q = check_logdet_shape(lift, x, lift.draw(noise, context))
+        v = x + tf.minimum(u, 1 - self.levels * float(np.finfo(dtype.as_numpy_dtype).eps) / 2)  # never x + 1
+        return Entered(v, log_q, *check_logdet_shape(preprocess, v, preprocess.forward(v)))
+
+    def dequantizer_context(self, lift: Lift, x: tf.Tensor) -> Context:
+        """The dequantizer's work that is the same for every draw."""
+        return lift.context(x / self.levels - 0.5)
+
+    def leave(self, p: tf.Tensor, preprocess: Bijection) -> tf.Tensor:
+        """int32 levels, and -1 where the flow gave no number."""
+        v, _ = preprocess.inverse(p)
+        levels = tf.clip_by_value(self._level_of(v), 0, self.levels - 1)
+        return tf.cast(tf.where(tf.math.is_finite(v + p), levels, -tf.ones_like(v)), tf.int32)
+
+    def _level_of(self, v: tf.Tensor) -> tf.Tensor:
+        return tf.floor(v)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NoisyPixels(PixelLevels):
+    """Pixels scaled to [-1, 1], plus Gaussian noise: p = 2 x / (levels - 1) - 1 + noise_std ε.
+
+    TarFlow trains on these for better samples. log w is the density of p, which says nothing about P(x).
+
+    >>> NoisyPixels(256, noise_std=0.05).has_score
+    False
+    """
+
+    noise_std: float
+
+    is_dequantized = has_score = False
+    unit, score_name, nats_per_unit = "nats/dim", "loss", 1.0
+
+    def require_score(self) -> None:
+        raise FlowsError(
+            f"this model is a density of noisy images (--noise-std {self.noise_std:g}), so it has "
+            "no bits/dim: draw samples from it, or train without that flag"
+        )
+
+    def preprocess(self, proposed: Bijection | None) -> Bijection:
+        return Rescale(self.levels - 1)
+
+    def enter(
+        self, x: Any, noise: Any, lift: Lift, context: Context, preprocess: Bijection, dtype: tf.DType
+    ) -> Entered:
+        v = tf.cast(x, dtype) + self.noise_std / 2 * (self.levels - 1) * noise
+        return Entered(v, per_image(v), preprocess.forward(v)[0], per_image(v))
+
+    def _level_of(self, v: tf.Tensor) -> tf.Tensor:
+        return tf.round(v)
+
+
+@dataclasses.dataclass(frozen=True)
+class RealValues(Space):
+    """Real numbers at any scale. The flow models p = (x - mean) / std, channel by channel.
+
+    log density(x) = log density(p) - H W Σ log std, so the score is in nats per dimension in the data's own
+    units. x stays float64 until it is standardised, so that a large offset costs no precision.
+
+    >>> RealValues(mean=(10.0,), std=(2.0,)).pictures(np.reshape([4.0, 10.0, 16.0], (1, 1, 3, 1))).ravel()
+    array([  0, 128, 255], dtype=uint8)
+    """
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    continuous, takes_noise = True, False
+    input_dtype, output_dtype = np.float64, np.float32
+
+    def read(self, array: Any, channels: int, pixel_range: PixelRange | None = None) -> np.ndarray:
+        if pixel_range is not None:
+            raise FlowsError("this model is of continuous data, in its own units: leave out pixel_range")
+        array = np.asarray(array)
+        return self.checked(array[..., None] if array.ndim == 3 and channels == 1 else array)
+
+    def to_model(self, x: Any) -> np.ndarray:
+        return self.checked(x)
+
+    def checked(self, values: Any) -> np.ndarray:
+        values = np.asarray(values)
+        if values.dtype.kind not in "uif":
+            raise FlowsError(f"continuous data must be real numbers, not {values.dtype}")
+        if not (finite := np.isfinite(values)).all():
+            raise FlowsError(f"row {np.argwhere(~finite)[0, 0]} of the data holds NaN or infinity")
+        return values.astype(np.float64, copy=False)
+
+    def from_model(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(values, np.float32)
+
+    def failed(self, values: np.ndarray) -> np.ndarray:
+        return ~np.all(np.abs(values) <= np.finfo(np.float32).max, axis=(1, 2, 3))
+
+    def pictures(self, x: np.ndarray) -> np.ndarray:
+        """Black and white are 3 deviations from the mean. Of two channels it shows one, of more three."""
+        standard = ((np.asarray(x, np.float64) - self.mean) / self.std)[..., : 3 if x.shape[-1] >= 3 else 1]
+        return np.clip(128 + standard * 128 / 3, 0, 255).astype(np.uint8)
+
+    def spread(self, fractions: np.ndarray) -> np.ndarray:
+        return self.mean + 4 * (fractions - 0.5) * self.std
+
+    def preprocess(self, proposed: Bijection | None) -> Bijection:
+        return Standardize(self.mean, self.std)
+
+    def enter(
+        self, x: Any, noise: Any, lift: Lift, context: Context, preprocess: Bijection, dtype: tf.DType
+    ) -> Entered:
+        v = tf.cast(x, tf.float64)
+        p, logdet = (tf.cast(item, dtype) for item in preprocess.forward(v))
+        return Entered(v, per_image(p), p, logdet)
+
+    def leave(self, p: tf.Tensor, preprocess: Bijection) -> tf.Tensor:
+        """float64, in the data's units."""
+        return preprocess.inverse(tf.cast(p, tf.float64))[0]
+
+
+class Standardize(Bijection):
+    """p = (x - mean) / std, with a fixed mean and deviation for each channel."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.mean, self.std = tuple(mean), tuple(std)
+
+    def _logdet(self, x: tf.Tensor) -> tf.Tensor:
+        return per_image(x, -math.prod(x.shape[1:]) * float(np.mean(np.log(self.std))))
+
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        return (x - tf.constant(self.mean, x.dtype)) / tf.constant(self.std, x.dtype), self._logdet(x)
+
+    def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
+        return y * tf.constant(self.std, y.dtype) + tf.constant(self.mean, y.dtype), -self._logdet(y)
+
+
+def space_of(spec: ModelSpec) -> Space:
+    if spec.continuous:
+        return RealValues(spec.mean or (0.0,), spec.std or (1.0,))
+    return NoisyPixels(spec.levels, noise_std=spec.noise_std) if spec.noise_std else PixelLevels(spec.levels)
