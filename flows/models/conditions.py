@@ -90,7 +90,10 @@ class Vectors(Conditioning):
         self.context_shape = (1, 1, self.shape[-1])
 
     def checked(self, given: Any, count: int) -> np.ndarray:
-        condition, wanted = np.asarray(self._present(given)), (count, *self.shape)
+        try:
+            condition, wanted = np.asarray(self._present(given)), (count, *self.shape)
+        except ValueError:
+            raise FlowsError(f"the conditions differ in shape: each must be {list(self.shape)}") from None
         if (*condition.shape, 1) == wanted:  # one number for each example, or grey images
             condition = condition[..., None]
         if condition.shape not in (wanted, self.shape) or condition.dtype.kind not in "buif":

@@ -1,6 +1,5 @@
 """A model as pure TensorFlow functions of a flat weight vector."""
 
-import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +25,7 @@ from flows.nn.layout import Layout, bind
 from flows.settings import flag
 
 PRECISIONS = ("float32", "float64", "tf32", "bfloat16", "float16")
+MAX_BANDED_DIMS = 2**28  # values of an image that is scored in bands: 89 megapixels in colour
 MAX_PARAMETERS = 2**31 - 1  # the flat vector is split with 32-bit sizes
 # Pixels, or patches, × filters in a micro-batch, by what XLA compiles: few enough to stay near a core's
 # cache, and enough to spread the cost of calling each program.
@@ -36,8 +36,8 @@ GPU_TILE = 2**23
 class ModelGraphs:
     """The functions of the model that `spec` describes, with no weights of their own.
 
-    In bfloat16 and float16 only the networks' products are narrow; all else is float32. In tf32 only the
-    products of a training step are. With `plain`, layers run in their textbook forms.
+    All of them work in float32, or in float64 if that is the `precision`. The narrower ones act only in the
+    training step. With `plain`, layers run in their textbook forms.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class ModelGraphs:
         self.one_program = self.xla == "whole"
         tile = GPU_TILE if backend.on_gpu() else CPU_TILES[self.xla] * (spec.patch or 1) ** 2
         self.micro_batch = max(1, min(256, tile // (self.shape[0] * self.shape[1] * (spec.filters or 32))))
-        self._programs: dict[bool, dict[Any, Any]] = collections.defaultdict(dict)  # with and without TF32
+        self._programs: dict[Any, Any] = {}
 
     def __repr__(self) -> str:
         return f"{self.spec.name} on {self.shape}, {self.layout.size:,} parameters: {self.parts}"
@@ -91,8 +91,7 @@ class ModelGraphs:
         def parameters(shape: Shape) -> dict[str, tuple[int, ...]]:
             return ModelGraphs(self.spec.resized(shape), self.code).layout.shapes
 
-        if not 0 < math.prod(wanted) <= MAX_DIMS:
-            raise FlowsError(f"images of shape {wanted} are past the limit of {MAX_DIMS:,} values each")
+        _require_at_most(MAX_BANDED_DIMS if self.has_factors else MAX_DIMS, wanted)
         # A table with a row for each position would fit any images of the same area.
         larger = [(2 * trained[0], 2 * trained[1], trained[2])] * (math.prod(trained) == math.prod(wanted))
         with contextlib.suppress(FlowsError):
@@ -105,8 +104,17 @@ class ModelGraphs:
             "weights depend on that: convert them with `flows prepare` (--size, --channels)"
         )
 
+    def require_in_one_piece(self) -> None:
+        """Refuse a size that this model can only score, band by band."""
+        _require_at_most(MAX_DIMS, self.shape)
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether the probability of an image is a product over its values, each given the earlier ones."""
+        return self.parts.exact and hasattr(self.parts.flow, "log_masses")
+
     def require_factors(self, what: str) -> None:
-        if not (self.parts.exact and hasattr(self.parts.flow, "log_masses")):
+        if not self.has_factors:
             raise FlowsError(
                 f"{what} needs a model whose probability is a product over the pixels, in their order: "
                 f"swift without learned lifts is one, and this {self.spec.name} is not"
@@ -120,20 +128,18 @@ class ModelGraphs:
                 tf.cast(levels, weights.dtype), self.conditioning.context(condition, levels, weights.dtype)
             )
 
-    def graph(self, function: Callable[..., Any], training: bool = False) -> Graph:
+    def graph(self, function: Callable[..., Any]) -> Graph:
         """`function` of tensors, traced and compiled as suits this model."""
-        return Graph(function, self.one_program, tf32=training and self.precision == "tf32")
+        return Graph(function, self.one_program)
 
     @contextlib.contextmanager
     def bound_to(self, weights: tf.Tensor) -> Iterator[None]:
         """Inside this block the parts run on `weights`. In a graph, their units are compiled."""
-        narrow = self.precision in ("bfloat16", "float16") and weights.dtype == tf.float32
         inline = self.xla != "blocks" or tf.executing_eagerly()
         with (
             bind(self.parts, weights),
             scope.using(
-                network_dtype=tf.as_dtype(self.precision) if narrow else None,
-                programs=None if inline else self._programs[backend.uses_tf32()],
+                programs=None if inline else self._programs,
                 plain=self.plain,
             ),
         ):
@@ -171,3 +177,8 @@ class ModelGraphs:
         names = ("dequant_flow", "flow", "posterior_flow", "preprocess", "base", "space")
         own = {name: getattr(self.parts, name) for name in names}
         return own | {"x": x, "dtype": dtype, "condition": self.conditioning.context(condition, x, dtype)}
+
+
+def _require_at_most(limit: int, shape: Shape) -> None:
+    if not 0 < math.prod(shape) <= limit:
+        raise FlowsError(f"images of shape {shape} are past the limit of {limit:,} values each")

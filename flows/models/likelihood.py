@@ -1,7 +1,7 @@
 """Importance weights and densities of arrays that have the model's own shape."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from flows.models.weights import WeightedGraphs
 
 IMAGES_AT_ONCE = 64  # whose dequantizer contexts are held in memory together
 DRAWS_AT_ONCE = 4096
+WHOLE_PIXELS = 2**16  # a larger image is scored in bands, if the model can
 
 
 class Likelihood(WeightedGraphs):
@@ -63,11 +64,13 @@ class Likelihood(WeightedGraphs):
         with backend.tf32(False):
             return self.density(self.weights, p, given)
 
-    def bounds(self, x: np.ndarray, condition: np.ndarray, iw_samples: int, seed: int) -> np.ndarray:
-        """The importance-weighted bound of each example, [N], in `space.unit`."""
+    def bounds(
+        self, x: np.ndarray, condition: np.ndarray, iw_samples: int, seed: int, first: int = 0
+    ) -> np.ndarray:
+        """The importance-weighted bounds [N], in `space.unit`, of examples numbered from `first`."""
 
         def draw(rows: np.ndarray, numbers: range) -> Terms:
-            return self.draw_terms(x[rows], rows, numbers, seed, condition[rows])
+            return self.draw_terms(x[rows], first + rows, numbers, seed, condition[rows])
 
         records = sums.no_draws(len(x))
         for _ in sums.draw_until(1 if self.parts.exact else iw_samples, records, draw, DRAWS_AT_ONCE):
@@ -88,7 +91,12 @@ class Likelihood(WeightedGraphs):
         Noise is keyed by seed, index and draw number, unless `noise` gives a row for each image.
         """
         x, weights = self._checked(x), self.weights
-        condition, terms = self.checked_condition(condition, len(x)), np.empty((3, len(x), len(draws)))
+        condition, terms = self.checked_condition(condition, len(x)), np.zeros((3, len(x), len(draws)))
+        if self._works_in_bands:
+            for row in range(len(x)):
+                bands = self._log_masses_in_bands(x[row], condition[row])
+                terms[2, row] = sum(band.sum(dtype=np.float64) for band in bands)
+            return Terms(*terms)
         context_graph, terms_graph = self._context_graph, self._terms_graph
 
         def find_contexts(rows: np.ndarray) -> Any:
@@ -128,14 +136,43 @@ class Likelihood(WeightedGraphs):
 
     def value_costs(self, x: np.ndarray, condition: np.ndarray) -> np.ndarray:
         """The cost in bits of each value given the earlier ones, [N, H, W, C]. See `require_factors`."""
-        if not len(x):
-            return np.empty(x.shape)
-        graph, weights = self._masses_graph, self.weights
-        (nats,) = self._map(lambda rows: [graph(weights, x[rows], condition[rows])], len(x))
-        if not np.isfinite(nats).all():
+        costs = np.empty(x.shape)
+        if self._works_in_bands:
+            for row in range(len(x)):
+                np.concatenate(list(self._log_masses_in_bands(x[row], condition[row])), out=costs[row])
+        elif len(x):
+            graph, weights = self._masses_graph, self.weights
+            costs[:] = self._map(lambda rows: [graph(weights, x[rows], condition[rows])], len(x))[0]
+        if not np.isfinite(costs).all():
             raise FlowsError(f"the bits per pixel are not finite: {self.why_not_finite()}")
-        return nats.astype(np.float64) / -sums.BIT
+        costs /= -sums.BIT
+        return costs
 
     @functools.cached_property
     def _masses_graph(self) -> Graph:
         return self.graph(self.log_masses)
+
+    # Large images
+
+    @property
+    def _works_in_bands(self) -> bool:
+        is_large = self.shape[0] * self.shape[1] > WHOLE_PIXELS
+        return is_large and self.has_factors and hasattr(self.parts.flow, "log_masses_in_bands")
+
+    def _log_masses_in_bands(self, levels: np.ndarray, condition: np.ndarray) -> Iterator[np.ndarray]:
+        """`log_masses` of one image, some rows at a time, so that memory does not grow with its height."""
+        flow: Any = self.parts.flow
+        context = self.conditioning.context(condition[None], None, self.dtype)
+        fixed = self.weights, tf.zeros([1, 0]) if context is None else context
+        return flow.log_masses_in_bands(levels, functools.partial(self._band_graph, *fixed))
+
+    @functools.cached_property
+    def _band_graph(self) -> Graph:
+        flow: Any = self.parts.flow
+
+        def masses_of(weights: tf.Tensor, context: Any, band: tf.Tensor, place: Any, above: Any) -> Any:
+            context = context if self.conditioning.context_shape else None
+            with self.bound_to(weights):
+                return flow.band_log_masses(tf.cast(band, weights.dtype), context, place, above)
+
+        return self.graph(masses_of)

@@ -1,7 +1,8 @@
 """The model that users hold: NumPy arrays in, NumPy arrays out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,20 @@ import numpy as np
 from flows.data.options import PixelRange
 from flows.errors import FlowsError
 from flows.files import PathLike
+from flows.gate import Output, guard
 from flows.models.checks import check_model
 from flows.models.code import Code, Named
+from flows.models.conditions import Images
+from flows.models.inputs import is_one_array, read_batches
 from flows.models.likelihood import Likelihood
+from flows.models.probe import probe
 from flows.models.sampling import Sampling
 from flows.models.spec import ModelSpec
+from flows.runs.checkpoints import Checkpoint, write_checkpoint
+from flows.runs.layout import Run
 from flows.settings import Amount, Count, convert
+
+SIZES_KEPT = 4  # models for other sizes, with their compiled code
 
 
 class Model(Likelihood, Sampling):
@@ -42,7 +51,7 @@ class Model(Likelihood, Sampling):
         """Whether the user's code has passed `check`; None if there is none."""
         self.source: Any = None
         """The checkpoint that the weights came from, without its tensors."""
-        self._resized: Model | None = None
+        self._resized: dict[tuple[int, ...], Model] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For pickle and copy: the model is made anew, from its description and its weights."""
@@ -62,10 +71,20 @@ class Model(Likelihood, Sampling):
             self.checked = True
 
     def save(self, path: PathLike, overwrite: bool = False) -> Path:
-        """Write a checkpoint that `flows.load` and every command take."""
-        from flows.runs.load import save
+        """Write a checkpoint that `flows.load` and every command take, to a file or into a folder."""
+        self.require_in_one_piece()
+        source, path = self.description(), Path(path)
+        if path.is_dir():
+            path /= Run(path).checkpoint(source.step).name
+        guard([Output("path", path, "saved model")], overwrite=overwrite)
+        arrays, log_w = self.layout.unpack(np.asarray(self.weights, np.float32)), probe(self, self.weights)
+        state = source.state | {"probe": {"raw": log_w, "ema": log_w}, "saved_model": True}
+        return write_checkpoint(path, replace(source, tensors={"raw": arrays, "ema": arrays}, state=state))
 
-        return save(self, path, overwrite)
+    def description(self) -> Checkpoint:
+        """This model as a checkpoint without tensors. It keeps what `source` says of its training."""
+        source = self.source or Checkpoint(self.spec, 0, {})
+        return replace(source, spec=self.spec, path=None, parameters=self.layout.size)
 
     def at_size(self, height: int, width: int) -> "Model":
         """This model for images of another size, if its weights do not depend on the size."""
@@ -76,12 +95,13 @@ class Model(Likelihood, Sampling):
         shape = tuple(shape)
         if len(shape) != 3 or shape == self.shape:
             return self
-        if not (self._resized and self._resized.shape == shape):  # the last is kept, with its compiled code
+        if not (model := self._resized.pop(shape, None)):
             self.require_any_size(self.shape, shape)
-            self._resized = Model(self.spec.resized(shape), self.code, self.precision, self.plain)
-        self._resized.set_weights(self.weights)
-        self._resized.source = self.source
-        return self._resized
+            model = Model(self.spec.resized(shape), self.code, self.precision, self.plain)
+        self._resized = dict([*self._resized.items(), (shape, model)][-SIZES_KEPT:])
+        model.set_weights(self.weights)
+        model.source = self.source
+        return model
 
     def to_levels(self, images: Any) -> np.ndarray:
         return self._checked(self.space.to_model(images))
@@ -98,7 +118,11 @@ class Model(Likelihood, Sampling):
         pixel_range: PixelRange | None = None,
         condition: Any = None,
     ) -> np.ndarray:
-        """The importance-weighted bound on -log2 P(image) / (H W C) of each image, [N]."""
+        """The importance-weighted bound on -log2 P(image) / (H W C) of each image, [N].
+
+        `images` may also be an image file, a folder of them, or a list of files or arrays of mixed sizes, if
+        the model works at other sizes. Nothing is resized. A folder's files are taken in order of name.
+        """
         if self.space.continuous:
             raise FlowsError("continuous data has a density, and no bits/dim: call nats_per_dim")
         return self._scores(images, iw_samples, seed, labels, pixel_range, condition)
@@ -115,24 +139,45 @@ class Model(Likelihood, Sampling):
         self.space.require_score()
         if iw_samples < 1:
             raise FlowsError(f"iw_samples must be at least 1, not {iw_samples}")
-        stored = self.space.read(images, self.shape[2], pixel_range)
-        model = self.for_shape(stored.shape[1:])
-        x, condition = (
-            model._checked(self.space.to_model(stored)),
-            model._either(labels, condition, len(stored)),
-        )
-        model.check()
-        return model.bounds(x, condition, iw_samples, seed)
+        scores = [np.empty(0)]
+        for model, x, given in self._batches(images, pixel_range, labels, condition):
+            model.check()
+            scores.append(model.bounds(x, given, iw_samples, seed, first=sum(map(len, scores))))
+        return np.concatenate(scores)
 
     def bits_per_pixel(
         self, images: Any, labels: Any = None, pixel_range: PixelRange | None = None, condition: Any = None
-    ) -> np.ndarray:
-        """The cost in bits of each value given the earlier ones, [N, H, W, C]. Its mean is the bits/dim."""
+    ) -> Any:
+        """The cost in bits of each value given the earlier ones, [N, H, W, C]. Its mean is the bits/dim.
+
+        For image files, or arrays of mixed sizes, it is a list with an array [H, W, C] for each.
+        """
         self.require_factors("bits_per_pixel")
-        pixels = self.space.read(images, self.shape[2], pixel_range)
-        model = self.for_shape(pixels.shape[1:])
-        x = model._checked(self.space.to_model(pixels))
-        return model.value_costs(x, model._either(labels, condition, len(x)))
+        batches = self._batches(images, pixel_range, labels, condition)
+        costs = [model.value_costs(x, given) for model, x, given in batches]
+        return costs[0] if is_one_array(images) else [image for batch in costs for image in batch]
+
+    def _batches(
+        self, images: Any, pixel_range: PixelRange | None, labels: Any, condition: Any
+    ) -> Iterator[tuple["Model", np.ndarray, np.ndarray]]:
+        """`images` in their order, as batches of one size: the model for it, their x and their condition."""
+        count, batches = read_batches(images, self.space, self.shape[2], pixel_range)
+        # Conditions that are images may differ in size, as the data does. Each batch then checks its own.
+        is_by_batch = labels is None and isinstance(self.conditioning, Images) and condition is not None
+        if not is_by_batch:
+            condition = self._either(labels, condition, count)
+        elif not is_one_array(images) and len(condition) != count:
+            raise FlowsError(f"there are {len(condition)} conditions for {count} images: give one for each")
+        first = 0
+        for stored in batches:
+            model = self.for_shape(stored.shape[1:])
+            own = condition if is_one_array(images) else condition[first : first + len(stored)]
+            yield (
+                model,
+                model._checked(self.space.to_model(stored)),
+                model.checked_condition(own, len(stored)),
+            )
+            first += len(stored)
 
     def complete(
         self,

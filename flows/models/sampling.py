@@ -63,6 +63,7 @@ class Sampling(WeightedGraphs):
         Extra channels are drawn from `seed`, for images numbered from `start`. `decode` gives the images
         back; both work in float64, because float32 loses them where a coupling saturates.
         """
+        self.require_in_one_piece()
         x = self._checked(self.space.to_model(self.space.read(images, self.shape[2])))
         condition, weights = self._either(labels, condition, len(x)), tf.cast(self.weights, tf.float64)
         graph = self._encode_graph
@@ -130,6 +131,7 @@ class Sampling(WeightedGraphs):
     def _generated(
         self, generate: Graph, weights: tf.Tensor, latents: Callable[[np.ndarray], Any], condition: np.ndarray
     ) -> np.ndarray:
+        self.require_in_one_piece()
         if not (count := len(condition)):
             return np.empty((0, *self.shape), self.space.output_dtype)
 

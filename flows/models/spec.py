@@ -70,7 +70,7 @@ class ModelSettings(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec(ModelSettings):
-    """The one argument of a flow constructor. Settings that nobody set are None."""
+    """The one argument of a flow constructor. Settings that nobody set are None, except `bits`."""
 
     name: str
     """A preset, or "module:function"."""
@@ -95,6 +95,7 @@ class ModelSpec(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "bits", self.bits or 8)
         condition = self.condition_shape
         if condition is not None and (len(condition) not in (1, 3) or min(condition) < 1):
             raise FlowsError(f"a condition is a vector [d] or an image [h, w, c], not {list(condition)}")

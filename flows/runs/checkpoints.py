@@ -5,8 +5,10 @@ path is the parameter's name. Everything else is one JSON text in the file's met
 group carry a CRC-32, so damage is found when reading, not by a wrong result.
 """
 
-import hashlib
+import contextlib
 import json
+import logging
+import os
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -20,10 +22,14 @@ from safetensors.numpy import save_file
 from flows.errors import FlowsError
 from flows.files import PathLike, atomic
 from flows.models.spec import ModelSpec
-from flows.runs.layout import Run, steps_in
+from flows.runs.layout import Run, step_of, steps_in
+from flows.upgrade.checkpoint import upgrade_checkpoint
+from flows.upgrade.run import upgrade_config
 from flows.version import __version__
 
-FORMAT_VERSION = 1
+log = logging.getLogger("flows")
+
+FORMAT_VERSION = 2
 BUNDLED = Path(__file__).with_name("trained")
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -71,8 +77,7 @@ class Checkpoint:
     @property
     def trained_on(self) -> list[Any]:
         """Its training data, then that of the models that it began from. None stands for unknown images."""
-        began_elsewhere = any((self.config or {}).get(name) for name in ("init_from", "restore_checkpoint"))
-        return [*(self.data_sets or [self.data]), *self.state.get("trained_before", [None] * began_elsewhere)]
+        return [*(self.data_sets or [self.data]), *self.state.get("trained_before", [])]
 
     @property
     def data_places(self) -> list[str]:
@@ -83,17 +88,15 @@ class Checkpoint:
 
 
 def run_id_of(config: dict[str, Any] | None) -> str | None:
-    """What tells the run of this config from all others. One that was given no id is known by its folder."""
-    if not config or "logdir" not in config:
-        return None
-    return config.get("run_id") or hashlib.sha256(ascii(config["logdir"]).encode()).hexdigest()[:32]
+    """What tells the run of this config from all others."""
+    return upgrade_config(config).get("run_id") if config else None
 
 
 def config_in(file: IO[bytes]) -> dict[str, Any] | None:
     """The config in the header of an open checkpoint, unverified. Empty if it has none, None if damaged."""
     try:
         header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
-        return dict(json.loads(header["__metadata__"]["flowbits"])["config"] or {})
+        return dict(upgrade_checkpoint(json.loads(header["__metadata__"]["flowbits"]))["config"] or {})
     except (ValueError, LookupError, TypeError):
         return None
 
@@ -104,15 +107,16 @@ def save_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> Path:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> Path:
+    """Write `checkpoint` to the file `path`, whole or not at all."""
     description = json.dumps(
         {
             "format_version": FORMAT_VERSION,
             "written_by": __version__,
             "spec": checkpoint.spec.to_json(),
             "step": int(checkpoint.step),
-            "data": checkpoint.data,
-            "config": checkpoint.config,
-            "state": checkpoint.state,
+            "data": _anonymous(checkpoint.data),
+            "config": _anonymous(checkpoint.config),
+            "state": _anonymous(checkpoint.state),
             "checksums": {group: _checksum(arrays) for group, arrays in checkpoint.tensors.items()},
         }
     )
@@ -133,26 +137,67 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> Path:
     return path
 
 
+def _anonymous(value: Any) -> Any:
+    """JSON without its absolute paths. Checkpoints get published, and a path may name the user."""
+    if isinstance(value, dict):
+        return {name: _anonymous(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_anonymous(item) for item in value]
+    return "<path>" if isinstance(value, str) and os.path.isabs(value) else value
+
+
 def bundled() -> dict[str, Path]:
     """The trained models that come with the package, by name."""
     return {file.stem: file for file in BUNDLED.glob("*.safetensors")}
 
 
-def find_checkpoint(path: PathLike) -> Path:
-    """`path` if it is a file, the newest checkpoint of that folder, or else the bundled one of that name."""
+def find_checkpoint(path: PathLike, quiet: bool = False) -> Path:
+    """The checkpoint to use: a file, a bundled model by its name, or a run folder's best.
+
+    The best is the one with the lowest validation score. A run that has none gives its newest. Unless
+    `quiet`, the log says which was taken.
+    """
+    newest = newest_checkpoint(path)
+    if not Path(path).is_dir():
+        return newest
+    best = _best_beside(newest)
+    if not quiet and best:
+        log.info("using %s, the run's best checkpoint in validation", best)
+    elif not quiet:
+        log.info("using %s, the newest checkpoint: none is marked as best", newest)
+    return best or newest
+
+
+def newest_checkpoint(path: PathLike) -> Path:
+    """The checkpoint to continue from: as `find_checkpoint`, but a run folder means its newest."""
     path = Path(path)
     if path.is_file():
         return path
     if str(path) in bundled() and not path.exists():
         return bundled()[str(path)]
     if Path(f"{path}.index").is_file():
-        raise FlowsError(f"{path} is a TensorFlow 1 checkpoint: convert it with `flows import-tf1`")
+        raise FlowsError(f"{path} is a TensorFlow 1 checkpoint: convert it with `flows import`")
     if not path.is_dir():
         raise FlowsError(f"{path} does not exist: give a checkpoint file or a run folder")
-    found = Run(path).checkpoints() or steps_in(path)
+    run = Run(path)
+    found = run.checkpoints() or steps_in(path) or [run.best] * run.best.is_file()
     if not found:
         raise FlowsError(f"{path} holds no checkpoint: give the --logdir of a run that has saved one")
     return found[-1]
+
+
+def _best_beside(newest: Path) -> Path | None:
+    """The newest checkpoint names the best. The run's link is second choice: copying a folder may lose it."""
+    if newest == Run(newest.parent).best:
+        return newest
+    with contextlib.suppress(DamagedCheckpoint):
+        step = read_checkpoint(newest, groups=()).state.get("best_step")
+        if step is None:
+            return None
+        if named := [path for path in steps_in(newest.parent) if step_of(path) == step]:
+            return named[0]
+    run = Run(newest.parent.parent)
+    return run.best if newest.parent == run.checkpoint_folder and run.best.is_file() else None
 
 
 def read_checkpoint(path: PathLike, groups: Iterable[str] | None = None) -> Checkpoint:
@@ -204,7 +249,7 @@ def _description(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
             f"{path} has format version {described['format_version']}, and flowbits {__version__} "
             f"reads up to {FORMAT_VERSION}: upgrade flowbits"
         )
-    return described
+    return upgrade_checkpoint(described)
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> int:

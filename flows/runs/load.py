@@ -1,8 +1,7 @@
-"""From a checkpoint to a model that can score and sample, and back."""
+"""From a checkpoint to a model that can score and sample."""
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -10,14 +9,11 @@ import numpy as np
 from flows.distributed import Group
 from flows.errors import FlowsError
 from flows.files import PathLike
-from flows.gate import Output, guard
 from flows.models.code import Code, Named
 from flows.models.model import Model
-from flows.models.probe import disagreement, probe
-from flows.models.sums import in_bits
+from flows.models.probe import disagreement
 from flows.nn.layout import Layout
-from flows.runs.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from flows.runs.layout import Run
+from flows.runs.checkpoints import Checkpoint, read_checkpoint
 from flows.settings import convert
 
 log = logging.getLogger("flows")
@@ -32,7 +28,8 @@ def load(
     precision: str = "float32",
     **code: Any,
 ) -> Model:
-    """The model in `checkpoint`: a checkpoint file, a run folder (its newest) or an imported one.
+    """The model in `checkpoint`: a checkpoint file, a run folder (its best, or else its newest), or the
+    name of a bundled model.
 
     `weights` is "ema" or "raw". Presets load unaided. Code of your own has to be named again, as the object
     or as "module:name", since a name found in a file is never imported: `flow_constructor`, `coupling` and
@@ -61,7 +58,7 @@ def load_shared(
         code = dataclasses.replace(checkpoint.code, check=code.check and checkpoint.code.check)
         model = Model(checkpoint.spec, code, precision, checkpoint.plain)
         model.set_weights(checkpoint.weights)
-        model.checked, model.source = checkpoint.checked, _description(checkpoint)
+        model.checked, model.source = checkpoint.checked, checkpoint.description()
         return model, model.source
 
     def read() -> Checkpoint:
@@ -94,36 +91,14 @@ def require_unedited(model: Model, checkpoint: Checkpoint, group: str, weights: 
     stored = checkpoint.state.get("probe", {}).get(group)
     if not stored or not (answers := disagreement(model, weights, stored)):
         return
-    before, now = (f"{-in_bits(answer, model.dims):.5f}" for answer in answers)
+    before, now = (f"{model.space.per_dim(-answer, model.dims):.5f}" for answer in answers)
     code = ", ".join(model.code.names().values()) or model.spec.name
     problem = (
         f"the code of {code} no longer computes what it did when {checkpoint.path} was saved: a fixed image "
-        f"cost {before} bits a value then, and {now} now"
+        f"scored {before} {model.space.unit} then, and {now} now"
     )
     if not model.code.edited:
         raise FlowsError(
             f"{problem}. Undo the edit, or if you meant it pass --edited (edited=True in Python)"
         )
     log.warning("%s", problem)
-
-
-def save(model: Model, path: PathLike, overwrite: bool = False) -> Path:
-    """Write the model's weights, as both raw and averaged ones, to the file `path` or into a folder."""
-    source, path = _description(model), Path(path)
-    if path.is_dir():
-        path /= Run(path).checkpoint(source.step).name
-    guard([Output("path", path, _is_saved_model)], overwrite=overwrite)
-    arrays, answer = model.layout.unpack(np.asarray(model.weights, np.float32)), probe(model, model.weights)
-    state = source.state | {"probe": {"raw": answer, "ema": answer}, "saved_model": True}
-    write_checkpoint(path, dataclasses.replace(source, tensors={"raw": arrays, "ema": arrays}, state=state))
-    return path
-
-
-def _description(model: Model) -> Checkpoint:
-    """What is known of a model in memory: where it came from still says which images it has seen."""
-    source = model.source or Checkpoint(model.spec, 0, {})
-    return dataclasses.replace(source, path=None, parameters=model.layout.size)
-
-
-def _is_saved_model(path: Path) -> bool:
-    return "saved_model" in read_checkpoint(path, groups=()).state

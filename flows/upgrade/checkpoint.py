@@ -1,0 +1,38 @@
+"""The metadata of a checkpoint in format 1, which version 0.1.0 wrote, in today's form."""
+
+from typing import Any
+
+from flows.runs.layout import without_paths
+from flows.upgrade.identity import upgrade_identity
+from flows.upgrade.run import upgrade_config
+
+Json = dict[str, Any]
+
+
+def upgrade_checkpoint(metadata: Json) -> Json:
+    """Today's form is returned as it is. The tensors have not changed."""
+    if metadata["format_version"] > 1:
+        return metadata
+    config, state = metadata["config"], dict(metadata["state"])
+    if (
+        "trained_before" not in state
+        and config
+        and (config.get("init_from") or config.get("restore_checkpoint"))
+    ):
+        state["trained_before"] = [None]  # images of which nothing is known
+    if "trained_before" in state:
+        state["trained_before"] = [upgrade_identity(identity) for identity in state["trained_before"]]
+    for name in state.keys() & {"validated_on", "selected_on"}:
+        state[name] = upgrade_identity(state[name])
+    state.pop("data_places", None)
+    return metadata | {
+        "spec": upgrade_spec(metadata["spec"]),
+        "data": upgrade_identity(metadata["data"]),
+        "config": config and without_paths(upgrade_config(config)),
+        "state": state,
+    }
+
+
+def upgrade_spec(spec: Json) -> Json:
+    """A model's description, from a checkpoint or from a run's config. Today's form is returned as it is."""
+    return {"bits": 8} | spec
