@@ -1,20 +1,32 @@
 import dataclasses
 import os
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import flows
 from flows.errors import FlowsError
 from flows.models.model import Model
 from flows.models.registry import resolve_spec
+from flows.models.spec import ModelSpec
 from flows.runs import checkpoints as store
-from flows.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, save_checkpoint
+from flows.runs.checkpoints import (
+    Checkpoint,
+    find_checkpoint,
+    newest_checkpoint,
+    read_checkpoint,
+    save_checkpoint,
+)
 from flows.runs.layout import Run
 from flows.runs.load import load
+from tests.helpers import smooth_images
 
 SPEC = resolve_spec("flowpp-tiny", (4, 4, 3))
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def small(step=7):
@@ -58,7 +70,7 @@ def test_other_files_are_refused(tmp_path):
     save_file({"x": np.zeros(1)}, tmp_path / "foreign")
     (tmp_path / "pickled").write_bytes(pickle.dumps({"x": 1}))
     (tmp_path / "model-5.index").touch()
-    messages = {"foreign": "no flowbits metadata", "pickled": "not a checkpoint", "model-5": "import-tf1"}
+    messages = {"foreign": "no flowbits metadata", "pickled": "not a checkpoint", "model-5": "flows import"}
     for name, message in (messages | {"absent": "does not exist", ".": "holds no checkpoint"}).items():
         with pytest.raises(FlowsError, match=message):
             read_checkpoint(tmp_path / name)
@@ -66,9 +78,9 @@ def test_other_files_are_refused(tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(store, "FORMAT_VERSION", 2)
+        patch.setattr(store, "FORMAT_VERSION", 99)
         save_checkpoint(tmp_path, small())
-    with pytest.raises(FlowsError, match="format version 2.*upgrade"):
+    with pytest.raises(FlowsError, match="format version 99.*upgrade"):
         read_checkpoint(tmp_path)
 
 
@@ -97,3 +109,56 @@ def test_a_name_in_a_checkpoint_is_never_imported(tmp_path, monkeypatch):
     spec = dataclasses.replace(SPEC, name="planted:model")
     with pytest.raises(FlowsError, match="--model module:function"):
         load(save_checkpoint(tmp_path, dataclasses.replace(small(), spec=spec)), "raw")
+
+
+def test_a_run_folder_means_its_best_checkpoint_and_says_so(tmp_path, caplog):
+    def save(step, best):
+        return save_checkpoint(tmp_path, dataclasses.replace(small(step), state={"best_step": best}))
+
+    first = save(1, None)
+    assert find_checkpoint(tmp_path) == first
+    best, newest = save(2, 2), save(3, 2)
+    with caplog.at_level("INFO", "flows"):
+        assert read_checkpoint(tmp_path).path == best and best.name in caplog.text
+    assert find_checkpoint(best.parent) == best and newest_checkpoint(tmp_path) == newest
+
+    shutil.copy(best, Run(tmp_path).best)  # as a copy of the folder that followed the link
+    best.unlink()
+    assert read_checkpoint(tmp_path).step == 2
+    newest.write_bytes(b"cut")
+    assert read_checkpoint(tmp_path).step == 2
+    Run(tmp_path).best.unlink()
+    assert find_checkpoint(tmp_path) == newest
+
+
+def test_no_absolute_path_is_written(tmp_path):
+    config = {"logdir": "/home/ada/run", "stages": [{"data": "/home/ada/data"}], "lr": 0.1}
+    private = dataclasses.replace(small(), config=config, data={"record": {"source": ["/home/ada/raw"]}})
+    path = save_checkpoint(tmp_path, private)
+    assert b"ada/" not in path.read_bytes() and read_checkpoint(path).config["lr"] == 0.1
+
+
+def test_a_checkpoint_of_the_first_format_is_saved_again_without_its_paths(tmp_path):
+    old = STORED / "format-1-run/checkpoints/step-00000006.safetensors"
+    assert b"/example" in old.read_bytes()
+    again = load(old).save(tmp_path)
+    assert (
+        b"/example" not in again.read_bytes() and read_checkpoint(again).run_id == read_checkpoint(old).run_id
+    )
+    assert load(again).weights_hash() == load(old).weights_hash()
+
+
+def test_a_resized_model_is_saved_at_its_size(tmp_path):
+    resized = load(STORED / "format-1-swift.safetensors").at_size(6, 2)
+    loaded, images = load(resized.save(tmp_path / "m.safetensors")), smooth_images(2, resized.shape)
+    assert loaded.shape == resized.shape
+    np.testing.assert_array_equal(loaded.bits_per_dim(images), resized.bits_per_dim(images))
+
+
+def test_a_model_from_a_bare_spec_has_8_bits_and_replaces_only_a_saved_model(tmp_path):
+    model = Model(ModelSpec(name="test:own", shape=(2, 2, 1)), lambda spec: (None, flows.Chain()))
+    model.set_weights(np.zeros(0))
+    path = model.save(model.save(tmp_path / "m.safetensors"))
+    assert read_checkpoint(path, ()).spec.bits == 8
+    with pytest.raises(FlowsError, match="--overwrite"):
+        model.save(save_checkpoint(tmp_path, small()))
