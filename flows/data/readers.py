@@ -145,7 +145,7 @@ class RealReader(Reader):
             return stored[..., None]
         if stored.ndim != 4:
             raise FlowsError(f"{self.name} has shape {stored.shape}: save it as [N, H, W, C]")
-        if self.layout is None and stored.shape[1] < stored.shape[2] == stored.shape[3]:
+        if self.layout is None and stored.shape[1] != stored.shape[2] == stored.shape[3] >= 8:
             raise FlowsError(
                 f"{self.name} has shape {stored.shape}, which looks like [N, C, H, W]: pass --layout nchw "
                 "if it is, or --layout nhwc if the channels are last"
