@@ -34,9 +34,8 @@ def self_test(group: Group, megabytes: float, model: bool = True) -> Iterator[tu
     yield "software", f"flowbits {__version__}, TensorFlow {tf.__version__}, numpy {np.__version__}"
     try:
         yield "MPI library", launcher.library_name()
-        launch = launcher.find_launch()
-        mpiexec = None if launch else launcher.find_mpiexec()
-        yield "launcher", launch.launcher if launch else f"none; for --ranks: {mpiexec or 'not found'}"
+        started_by = launcher.find_launch()
+        yield "launcher", started_by.name if started_by else "none"
     except FlowsError as error:
         yield "MPI library", f"none; one process works without, but {error}"
 

@@ -5,7 +5,7 @@ Importing this package loads neither TensorFlow nor MPI.
 
 from flows.distributed.group import ClusterOptions, Group
 from flows.distributed.jobs import failing_together, job
-from flows.distributed.launcher import relaunch
+from flows.distributed.local_ranks import relaunch
 from flows.distributed.signals import EXIT_STOPPED, StopSignals
 
 __all__ = [

@@ -4,90 +4,55 @@ Every method is collective. Shapes and other small things travel by mpi4py in ev
 """
 
 import importlib.util
+import logging
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 
+from flows.backend import tf
+from flows.distributed.engine import Engine, as_bytes, pieces
+from flows.distributed.launcher import load_mpi
+from flows.distributed.nccl import Nccl
 from flows.errors import FlowsError
 
-if TYPE_CHECKING:
-    from flows.backend import tf
+# isort: split
+# After flows.backend, which must be the first to import TensorFlow.
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.eager.context import context
 
+log = logging.getLogger("flows")
 T = TypeVar("T")
 
 START_SECONDS = 100.0  # for each stage of NCCL's start
-PIECE_BYTES = 2**28  # MPI, gRPC and Horovod all count in 32 bits somewhere, so buffers travel in pieces
 
 
-def _pieces(count: int, item_bytes: int = 1) -> list[slice]:
-    step = max(1, PIECE_BYTES // item_bytes)
-    return [slice(start, start + step) for start in range(0, count, step)]
+def _piecewise(function: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
+    parts = pieces(tensor.shape[0], tensor.dtype.size)
+    if len(parts) <= 1:
+        return function(tensor) if parts else tensor
+    return tf.concat([function(tensor[part]) for part in parts], axis=0)
 
 
-def _piecewise(function: Callable[["tf.Tensor"], "tf.Tensor"], tensor: "tf.Tensor") -> "tf.Tensor":
-    from flows.backend import tf
+class MpiEngine(Engine):
+    """Sums by MPI, through host memory."""
 
-    pieces = _pieces(tensor.shape[0], tensor.dtype.size)
-    if len(pieces) <= 1:
-        return function(tensor) if pieces else tensor
-    return tf.concat([function(tensor[piece]) for piece in pieces], axis=0)
-
-
-def _bytes(array: np.ndarray) -> np.ndarray:
-    """A flat view, if `array` is contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-class Engine:
-    """MPI, through host memory. `comm` is a `mpi4py.util.pkl5` communicator."""
-
-    name = "mpi"
-
-    def __init__(self, comm: Any) -> None:
-        self.comm = comm
-
-    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
-        from flows.backend import tf
-
+    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         return tf.convert_to_tensor(self._sum_on_host(np.asarray(tensor)))
 
-    def _sum_on_host(self, mine: np.ndarray) -> np.ndarray:
-        total = np.empty_like(mine)
-        for piece in _pieces(mine.size, mine.itemsize):
-            self.comm.Allreduce(mine[piece], total[piece])
-        return total
 
-    def broadcast(self, array: np.ndarray | None) -> np.ndarray:
-        """Rank 0 passes the array, and the others None."""
-        shape, dtype = self.comm.bcast(None if array is None else (array.shape, array.dtype))
-        array = np.empty(shape, dtype) if array is None else array
-        data = _bytes(array)
-        for piece in _pieces(data.size):
-            self._broadcast_bytes(data[piece])
-        return array
-
-    def _broadcast_bytes(self, data: np.ndarray) -> None:
-        self.comm.Bcast(data)
-
-    def gather(self, array: np.ndarray) -> list[np.ndarray] | None:
-        return self.comm.gather(array)
-
-
-class NcclEngine(Engine):
+class NcclEngine(MpiEngine):
     """Sums by NCCL, from GPU to GPU. If it does not work on every rank, all raise the same FlowsError."""
 
     name = "nccl"
 
     def __init__(self, comm: Any, one_host: bool) -> None:
-        from flows.backend import tf
-        from flows.distributed.nccl import Nccl
-
         super().__init__(comm)
         if one_host:  # the ranks find each other on a port that other hosts cannot reach
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -108,7 +73,7 @@ class NcclEngine(Engine):
             wait([_in_background(nccl.abort)], timeout=10)
             raise
 
-    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         suits = tensor.shape[0] and tensor.dtype in self._nccl.TYPES
         return self._nccl.sum(tensor) if suits else super().sum(tensor)
 
@@ -142,19 +107,11 @@ def _in_background(function: Callable[[], T]) -> Future[T]:
 
 
 class TensorFlowEngine(Engine):
-    """Sums by `tf.distribute`: NCCL between GPUs, a ring over gRPC between CPUs.
-
-    TensorFlow's server listens on every interface, whatever address it is given.
-    """
+    """Sums by `tf.distribute`: NCCL between GPUs, a ring over gRPC between CPUs."""
 
     name = "tensorflow"
 
     def __init__(self, comm: Any, one_host: bool, nccl: bool) -> None:
-        from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
-        from tensorflow.python.eager.context import context
-
-        from flows.backend import tf
-
         super().__init__(comm)
         # Signals and stalls are ours to handle. TensorFlow's coordination service would take over SIGTERM and
         # end the job after 10 s of silence, and the check that stands in for it after 30. Neither has a
@@ -164,7 +121,8 @@ class TensorFlowEngine(Engine):
         with socket.socket() as reserved:  # held until every rank of this host has a port of its own
             reserved.bind(("127.0.0.1" if one_host else "", 0))
             host = "127.0.0.1" if one_host else socket.gethostname()
-            workers = comm.allgather(f"{host}:{reserved.getsockname()[1]}")
+            port = reserved.getsockname()[1]
+            workers = comm.allgather(f"{host}:{port}")
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec({"worker": workers}),
             task_type="worker",
@@ -177,6 +135,8 @@ class TensorFlowEngine(Engine):
             implementation=kinds.NCCL if nccl else kinds.RING
         )
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+        if one_host:
+            _confine_to_loopback(port)
 
         def all_reduce(tensor: tf.Tensor) -> tf.Tensor:
             placed = tf.identity(tensor)  # on this replica's device
@@ -185,8 +145,19 @@ class TensorFlowEngine(Engine):
         # In a graph, because tf.distribute uses NCCL only there.
         self._sum = tf.function(lambda tensor: strategy.run(all_reduce, (tensor,)), autograph=False)
 
-    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         return _piecewise(self._sum, tensor)
+
+
+def _confine_to_loopback(port: int) -> None:
+    """TensorFlow's server listens on every interface, whatever address it is given. Tie it to loopback."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
+            try:
+                with socket.socket(fileno=os.dup(connection.fd)) as listener:
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            except (OSError, AttributeError):  # it takes Linux 5.7
+                log.warning("other hosts can reach TensorFlow's port %d: prefer another --engine", port)
 
 
 class HorovodEngine(Engine):
@@ -195,20 +166,19 @@ class HorovodEngine(Engine):
     name = "horovod"
 
     def __init__(self, comm: Any) -> None:
-        from mpi4py import MPI
-
         super().__init__(comm)
+        mpi = load_mpi()
         self._hvd = hvd = import_horovod()
         hvd.init()  # finds MPI started, so neither starts nor finalises it
         theirs = (hvd.rank(), hvd.size(), bool(hvd.mpi_threads_supported()))
-        ours = (comm.rank, comm.size, MPI.Query_thread() == MPI.THREAD_MULTIPLE)
+        ours = (comm.rank, comm.size, mpi.Query_thread() == mpi.THREAD_MULTIPLE)
         if theirs != ours or not ours[2]:
             raise FlowsError(
                 f"Horovod sees (rank, size, MPI_THREAD_MULTIPLE) = {theirs} and mpi4py {ours}: "
                 "build both against one MPI library with thread support, or use another --engine"
             )
 
-    def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
+    def sum(self, tensor: tf.Tensor) -> tf.Tensor:
         return _piecewise(lambda piece: self._hvd.allreduce(piece, op=self._hvd.Sum), tensor)
 
     def _broadcast_bytes(self, data: np.ndarray) -> None:
@@ -220,11 +190,11 @@ class HorovodEngine(Engine):
         layouts = self.comm.allgather((array.shape, array.dtype, array.nbytes))
         chief = self.comm.rank == 0
         parts = [np.empty(shape, dtype) for shape, dtype, _ in layouts if chief]
-        mine = _bytes(array)
-        for piece in _pieces(max(size for *_, size in layouts), self.comm.size):
+        mine = as_bytes(array)
+        for piece in pieces(max(size for *_, size in layouts), self.comm.size):
             joined = np.asarray(self._hvd.allgather(mine[piece]))
             for part in parts:
-                target = _bytes(part)[piece]
+                target = as_bytes(part)[piece]
                 target[:], joined = joined[: target.size], joined[target.size :]
         return parts if chief else None
 
@@ -233,8 +203,6 @@ def import_horovod() -> Any:
     """The module `horovod.tensorflow`, or a FlowsError that says how to get it."""
     reason = "it is not installed"
     if importlib.util.find_spec("horovod"):
-        from flows.backend import tf
-
         try:
             import horovod.tensorflow as hvd
 

@@ -1,20 +1,17 @@
-"""Setting up a job: ranks, then devices, then the engine."""
+"""Entering a job: first the ranks meet, then each takes its device, and then the engine starts.
+
+Two imports wait until they are needed. One process needs no MPI library, and TensorFlow is loaded only after
+the ranks have met, so that a mistake on one of them is reported at once.
+"""
 
 import contextlib
 import logging
-import os
-import subprocess
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from flows.distributed import engines
 from flows.distributed.group import ClusterOptions, Group
 from flows.distributed.launcher import find_launch, wait_for_all_ranks_to_start
 from flows.distributed.signals import keep_exit_code
-from flows.errors import FlowsError
-from flows.machine import cores, has_gpu_driver
-from flows.version import __version__
 
 if TYPE_CHECKING:
     from flows.distributed.mpi import MpiGroup
@@ -22,7 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("flows")
 
 _world: "MpiGroup | None" = None  # MPI starts once per process
-_engines: dict[str, engines.Engine] = {}  # and so does each engine
 _current: Group | None = None
 
 
@@ -41,7 +37,9 @@ def job(options: ClusterOptions | None = None) -> Iterator[Group]:
     with connect(options.stall_timeout) as group:
         # Loading TensorFlow holds the interpreter lock, and with it the heartbeat, for seconds at a time.
         with _world.watchdog.patient() if _world else contextlib.nullcontext():
-            _set_up(group, options)
+            from flows.distributed.devices import set_up
+
+            set_up(group, _world, options)
         _current = group
         try:
             yield group
@@ -53,9 +51,9 @@ def job(options: ClusterOptions | None = None) -> Iterator[Group]:
 def connect(stall_timeout: float) -> Iterator[Group]:
     """The part of `job` that needs no TensorFlow. MPI is loaded only under a launcher."""
     global _world
-    launch = find_launch()
-    if _world is None and launch is not None and launch.size != 1:
-        comm = wait_for_all_ranks_to_start(launch, stall_timeout)
+    launcher = find_launch()
+    if _world is None and launcher is not None and launcher.size != 1:
+        comm = wait_for_all_ranks_to_start(launcher, stall_timeout)
         if comm.size > 1:
             from flows.distributed.mpi import MpiGroup
 
@@ -85,114 +83,3 @@ def failing_together() -> Iterator[None]:
             raise
     finally:
         keep_exit_code()  # last, so that it is the first thing done at exit
-
-
-def _set_up(group: Group, options: ClusterOptions) -> None:
-    if options.ranks not in (None, group.size):
-        raise FlowsError(
-            f"--ranks is {options.ranks}, but this job has {group.size}: leave it out under a launcher, "
-            f"and start a Python program with `mpiexec -n {options.ranks}`"
-        )
-    group.require_same("--engine", options.engine)
-    if options.engine == "horovod":
-        engines.import_horovod()
-
-    from flows import backend
-
-    mine = claim_devices(group.local_rank)
-    claims = group.allgather(mine)
-    neighbours = [claims[rank] for rank in _world.neighbours] if _world else claims
-    backend.configure(mine.cores_among(neighbours))
-    group.device = mine.gpu or f"CPU, {backend.workers()} core{'s' * (backend.workers() > 1)}"
-    if _world is None:
-        log.info("device: %s", group.device)
-        return
-
-    group.require_same("their software", {"TensorFlow": backend.tf.__version__, "flowbits": __version__})
-    group.require_same("their devices", "GPU" if mine.gpu else "CPU")
-    own_gpus = all(group.allgather(mine.has_own_gpu(neighbours)))  # NCCL refuses two ranks on one GPU
-    if mine.gpu and not own_gpus:
-        log.warning("some ranks share a GPU, which is slow and rules out NCCL: start one rank per GPU")
-    name = options.engine if options.engine != "auto" else "nccl" if own_gpus else "mpi"
-    if name == "tensorflow" and _tensorflow_started():
-        raise FlowsError(
-            "--engine tensorflow must be set up before TensorFlow makes its first tensor: "
-            "call flows.train or flows.evaluate with this engine first, or use another --engine"
-        )
-    group.allgather(None)  # a rank that has failed by now must not leave the others in an engine's start-up
-    if name not in _engines:
-        _engines[name] = _start_engine(_world, name, own_gpus)
-    _world.use(_engines[name])
-    log.info("%d ranks, engine %s; device of rank 0: %s", group.size, group.engine, group.device)
-
-
-def _start_engine(world: "MpiGroup", name: str, own_gpus: bool) -> engines.Engine:
-    one_host = world.local_size == world.size
-    if name == "nccl":  # which keeps its own time
-        try:
-            return engines.NcclEngine(world.comm, one_host)
-        except FlowsError as error:
-            advice = "NCCL_DEBUG=WARN shows more" if own_gpus else "it needs a GPU for each rank"
-            log.warning("NCCL does not work, so the engine is mpi, which is slower: %s (%s)", error, advice)
-    with world.watchdog.transfer():
-        if name == "tensorflow":
-            return engines.TensorFlowEngine(world.comm, one_host, own_gpus)
-        return (engines.HorovodEngine if name == "horovod" else engines.Engine)(world.comm)
-
-
-@dataclass(frozen=True)
-class Claim:
-    """What one rank can compute on."""
-
-    cores: frozenset[int]
-    gpu: str | None = None  # its name, for people
-    gpu_key: str | None = None  # equal for two ranks of a host only if they have the same GPU
-
-    def cores_among(self, neighbours: Sequence["Claim"]) -> int:
-        """This rank's share of its cores, given the claims of its host's ranks, its own included."""
-        return max(1, len(self.cores) // sum(bool(self.cores & other.cores) for other in neighbours))
-
-    def has_own_gpu(self, neighbours: Sequence["Claim"]) -> bool:
-        return self.gpu is not None and sum(other.gpu_key == self.gpu_key for other in neighbours) == 1
-
-
-def claim_devices(local_rank: int) -> Claim:
-    """Make one GPU visible to TensorFlow, with memory growth. A scheduler may have hidden the others."""
-    from flows.backend import on_gpu, tf
-
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not on_gpu():
-        if allowed not in ("", "-1") and not tf.config.list_physical_devices("GPU") and has_gpu_driver():
-            log.warning(
-                "this host has a GPU driver, but TensorFlow finds no GPU, so the CPU does the work: for "
-                "NVIDIA's, run pip install '.[cuda]'; TF_CPP_MIN_LOG_LEVEL=0 shows what is missing"
-            )
-        return Claim(cores())
-    gpus = tf.config.get_visible_devices("GPU")
-    gpu = gpus[local_rank % len(gpus)]
-    try:
-        tf.config.set_visible_devices(gpu, "GPU")
-        tf.config.experimental.set_memory_growth(gpu, True)
-    except RuntimeError:  # the caller has used TensorFlow already, which fixes the devices
-        gpu = gpus[0]
-    model = tf.config.experimental.get_device_details(gpu).get("device_name", "unknown model")
-    # Under a scheduler each rank's GPU may be number 0; then the driver's list of UUIDs tells them apart.
-    listing = ""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
-    return Claim(cores(), f"GPU {gpu.name.rsplit(':', 1)[1]} ({model})", f"{gpu.name} {allowed} {listing}")
-
-
-def _tensorflow_started() -> bool:
-    """Whether it is too late to configure TensorFlow's collectives."""
-    from flows.backend import tf
-
-    if "tensorflow" in _engines:
-        return False
-    threads = tf.config.threading.get_inter_op_parallelism_threads()
-    try:  # TensorFlow has no public way to ask, but it refuses new settings once it has started
-        tf.config.threading.set_inter_op_parallelism_threads(threads + 1)
-    except RuntimeError:
-        return True
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
-    return False

@@ -21,7 +21,7 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
-from flows.distributed.engines import Engine
+from flows.distributed.engine import Engine
 from flows.distributed.group import Group
 from flows.distributed.watchdog import Watchdog, abort
 from flows.errors import FlowsError

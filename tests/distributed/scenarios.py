@@ -23,12 +23,12 @@ from flows.distributed import (
     EXIT_STOPPED,
     ClusterOptions,
     StopSignals,
-    engines,
     failing_together,
     job,
-    jobs,
     launcher,
+    local_ranks,
 )
+from flows.distributed import engine as transfers
 from flows.distributed.jobs import connect
 from flows.errors import FlowsError
 from flows.files import write_json
@@ -65,7 +65,7 @@ def ranks_ready(stall_timeout=60):
 def check_arrays(group):
     """Strided, empty, uneven and mixed-size arrays, in whole and in pieces."""
     rng = np.random.default_rng(0)
-    for engines.PIECE_BYTES in (2**28, 1000):
+    for transfers.PIECE_BYTES in (2**28, 1000):
         for array in (
             rng.normal(size=(30, 41)).T,
             rng.integers(0, 256, (50, 4, 4, 3), np.uint8),
@@ -115,21 +115,23 @@ def engine(name):
 
             assert inner is group and group.engine == name
             assert workers() == max(1, len(os.sched_getaffinity(0)) // group.size)
-            for engines.PIECE_BYTES in (2**28, 1000):
+            for transfers.PIECE_BYTES in (2**28, 1000):
                 for dtype, count in [(np.float32, 700), (np.float64, 3), (np.float32, 0)]:
                     parts = np.random.default_rng(0).normal(size=(2, count)).astype(dtype)
                     total = group.sum(tf.constant(parts[group.rank])).numpy()
                     np.testing.assert_array_equal(total, parts[0] + parts[1], strict=True)
             assert np.isnan(group.sum(tf.constant([np.nan if group.rank else 1.0]))[0])
             check_arrays(group)
-    engines.PIECE_BYTES = 2**28
+    transfers.PIECE_BYTES = 2**28
     print("passed")
 
 
 def faulty_nccl(fault=""):
+    from flows.distributed import devices, engines
+
     with (
         mock.patch.dict(os.environ, STAND_IN_FAULT=fault),
-        mock.patch.dict(jobs._engines, clear=True),
+        mock.patch.dict(devices._engines, clear=True),
         mock.patch.object(engines, "START_SECONDS", 2 if fault == "hang" else 100),
     ):
         return flows("doctor", "--engine", "nccl", "--megabytes", "1", "--no-model")
@@ -138,10 +140,12 @@ def faulty_nccl(fault=""):
 def with_other(what, *args):
     """A command for which rank 1 has another version of TensorFlow, or another kind of device."""
     from flows.backend import tf
+    from flows.distributed import devices
 
+    gpu = devices.RankDevices(frozenset([0]), "GPU 0")
     changes = {
         "software": mock.patch.object(tf, "__version__", "2.0.0"),
-        "devices": mock.patch.object(jobs, "claim_devices", lambda _: jobs.Claim(frozenset([0]), "GPU 0")),
+        "devices": mock.patch.object(devices, "take_devices", lambda _: gpu),
     }
     with changes[what] if os.environ["PMI_RANK"] == "1" else contextlib.nullcontext():
         return flows(*args)
@@ -256,7 +260,7 @@ def hung_transfer():
 
 
 def spawn(*args):
-    return launcher.run_ranks(2, ["-m", "tests.distributed.scenarios", *args])
+    return local_ranks.run_ranks(2, "tests.distributed.scenarios", args)
 
 
 def hold_lock(folder):

@@ -5,7 +5,7 @@ import pytest
 
 from flows.cli.main import main
 from flows.distributed import ClusterOptions, job
-from flows.distributed.jobs import Claim
+from flows.distributed.devices import RankDevices
 from flows.errors import FlowsError
 from tests.distributed.jobs import ENGINES, HAS_HOROVOD, finish, linux_only, scenario
 
@@ -84,10 +84,10 @@ def test_bad_options(settings, message):
     ],
 )
 def test_cores_are_divided_only_among_ranks_that_share_them(masks, cores):
-    claims = [Claim(frozenset(mask)) for mask in masks]
+    claims = [RankDevices(frozenset(mask)) for mask in masks]
     assert [claim.cores_among(claims) for claim in claims] == cores
 
 
 def test_a_shared_gpu_is_not_a_ranks_own():
-    claims = [Claim(frozenset([0]), "GPU 0", key) for key in "aab"] + [Claim(frozenset([0]))]
+    claims = [RankDevices(frozenset([0]), "GPU 0", key) for key in "aab"] + [RankDevices(frozenset([0]))]
     assert [claim.has_own_gpu(claims) for claim in claims] == [False, False, True, False]
