@@ -37,6 +37,10 @@ class Bijection(Module):
         """From the latent towards data."""
         raise NotImplementedError
 
+    def move_context(self, context: tf.Tensor) -> tf.Tensor:
+        """The context for the layers after this one. A bijection that reorders positions reorders it too."""
+        return context
+
 
 def sum_per_image(x: tf.Tensor) -> tf.Tensor:
     """The sum over each image: [N, ...] to [N]."""
@@ -82,23 +86,42 @@ class Chain(_Composite):
 
     def forward(self, x: Value, context: Context = None) -> Result:
         logdets = []
-        for part in self.parts:
-            x, logdet = check_logdet_shape(part, x, part.forward(x, context))
+        for part, own in self._with_contexts(context):
+            x, logdet = check_logdet_shape(part, x, part.forward(x, own))
             scope.observe(part, (x, logdet))
             logdets.append(logdet)
         return x, _sum(x, logdets)
 
     def inverse(self, y: Value, context: Context = None) -> Result:
         logdets = []
-        for part in reversed(self.parts):
-            y, logdet = part.inverse(y, context)
+        for part, own in reversed(self._with_contexts(context)):
+            y, logdet = part.inverse(y, own)
             scope.observe(part, (y, logdet))
             logdets.append(logdet)
         return y, _sum(y, logdets)
 
+    def move_context(self, context: tf.Tensor) -> tf.Tensor:
+        for part in self.parts:
+            context = part.move_context(context)
+        return context
+
+    def _with_contexts(self, context: Context) -> list[tuple[Bijection, Context]]:
+        """Each part, with the context as the parts before it have left it."""
+        pairs = []
+        for part in self.parts:
+            pairs.append((part, context))
+            context = None if context is None else part.move_context(context)
+        return pairs
+
 
 class CompiledChain(Chain):
-    """A chain that is compiled as one unit, so that a model with many like it traces only one."""
+    """A `Chain` that XLA compiles as one program, which all chains of the same layers and sizes share.
+
+    Make the repeated step of a deep model one of these: it then compiles once, and runs faster.
+
+    >>> show(*run(CompiledChain([flows.Rescale(4), flows.Rescale(4)]), [[4]]))
+    [-0.5] [-1.386]
+    """
 
     @reusable
     def forward(self, x: Value, context: Context = None) -> Result:

@@ -9,8 +9,10 @@ import numpy as np
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, sum_per_image
+from flows.bijections.context import fold_context, folded_shape
 from flows.bijections.numerics import bisect, bracket
 from flows.bijections.partitions import Merge, Partition
+from flows.nn import scope
 from flows.nn.layers import with_context
 from flows.nn.module import Fault, Initializer, Module, Shape, normal
 from flows.nn.products import transposed
@@ -37,7 +39,9 @@ class Elementwise(Module):
     """
 
     count: int
-    has_components = False  # whether h holds interchangeable parts, as a mixture's does
+    safe_at_zero = False
+    """Whether training can start from h = 0. A mixture's cannot: its components would get equal gradients
+    and never differ. So unless a map says this, zero matrices in its conditioner get a little noise."""
 
     def formula(self, x: tf.Tensor, h: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
@@ -82,6 +86,7 @@ class Elementwise(Module):
 
 
 def _on_images(map: Elementwise, method: str, x: tf.Tensor, h: tf.Tensor) -> Result:
+    scope.observe(map, x)
     size = math.prod(x.shape[1:])  # as plain rows, halves of any shape share one program
     y, logdet = map._on_rows(method, tf.reshape(x, [-1, size]), tf.reshape(h, [-1, size, map.count]))
     return tf.reshape(y, [-1, *x.shape[1:]]), logdet
@@ -95,6 +100,7 @@ class Affine(Elementwise):
     """
 
     count = 2
+    safe_at_zero = True
 
     def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         log_scale, shift = tf.unstack(h)
@@ -109,6 +115,8 @@ class Affine(Elementwise):
 
 class Coupling(Bijection):
     """[a, b] to [a, map(b; network(a, context))]. The Jacobian is triangular, whatever the network.
+
+    The conditioner gets a vector context as [N, 1, 1, d], and an image context folded to the size of a.
 
     >>> coupling = flows.Coupling(flows.ConvStyle(filters=8, blocks=0), flows.Affine())
     >>> _ = coupling.build([(4, 4, 1), (4, 4, 1)], None)
@@ -129,21 +137,22 @@ class Coupling(Bijection):
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         a, b = shape
-        self.network = self.child("net", self.conditioner(a, b[-1] * self.elementwise.count, context))
+        outputs = b[-1] * self.elementwise.count
+        self.network = self.child("net", self.conditioner(a, outputs, folded_shape(context, a)))
         self.child("map", self.elementwise)
-        if self.elementwise.has_components:  # from a last layer of zeros, they would stay alike for ever
+        if not self.elementwise.safe_at_zero:
             for parameter in self.network.parameters().values():
                 parameter.initializer = functools.partial(_no_zero_matrix, parameter.initializer)
         return shape
 
     def forward(self, x: Value, context: Context = None) -> Result:
         a, b = x
-        b, logdet = self.elementwise.forward(b, self.network(a, context))
+        b, logdet = self.elementwise.forward(b, self.network(a, fold_context(context, a.shape[1:])))
         return [a, b], logdet
 
     def inverse(self, y: Value, context: Context = None) -> Result:
         a, b = y
-        b, logdet = self.elementwise.inverse(b, self.network(a, context))
+        b, logdet = self.elementwise.inverse(b, self.network(a, fold_context(context, a.shape[1:])))
         return [a, b], logdet
 
 

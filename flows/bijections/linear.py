@@ -3,12 +3,14 @@
 import math
 
 import numpy as np
+import scipy  # it loads scipy.linalg, which is slow to import, on first use
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Context, Result, Shapes, per_image
 from flows.nn import scope
 from flows.nn.layers import standardizing
 from flows.nn.module import Shape, constant
+from flows.nn.products import exact_matmul
 
 
 class Norm(Bijection):
@@ -57,39 +59,38 @@ class _ChannelMixing(Bijection):
 
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
         matrix, logdet = self.matrix()
-        return self._multiply(x, matrix, logdet)
+        return mix_channels(x, matrix), per_image(x, math.prod(x.shape[1:-1]) * logdet)
 
     def inverse(self, y: tf.Tensor, context: Context = None) -> Result:
         matrix, logdet = self.matrix()
-        inverse = tf.where(_is_singular(matrix), tf.constant(np.nan, y.dtype), _inverse(matrix))
-        return self._multiply(y, inverse, -logdet)
-
-    @staticmethod
-    def _multiply(x: tf.Tensor, matrix: tf.Tensor, logdet: tf.Tensor) -> Result:
-        y = tf.reshape(tf.reshape(x, [-1, x.shape[-1]]) @ matrix, [-1, *x.shape[1:]])
-        return y, per_image(x, math.prod(x.shape[1:-1]) * logdet)
-
-
-def _is_singular(matrix: tf.Tensor) -> tf.Tensor:
-    """Whether a pivot is only a rounding error, which would give an inverse that is finite and false."""
-    pivots = tf.abs(tf.linalg.diag_part(tf.linalg.qr(matrix).r))
-    return tf.reduce_min(pivots) <= 4 * np.finfo(np.float32).eps * tf.reduce_max(pivots)
+        q, r = tf.linalg.qr(matrix)
+        # A pivot that is only a rounding error would give an inverse that is finite and false.
+        pivots = tf.abs(tf.linalg.diag_part(r))
+        singular = tf.reduce_min(pivots) <= 4 * np.finfo(np.float32).eps * tf.reduce_max(pivots)
+        inverse = tf.where(singular, tf.constant(np.nan, y.dtype), _inverse(q, r))
+        return mix_channels(y, inverse), per_image(y, -math.prod(y.shape[1:-1]) * logdet)
 
 
-def _inverse(matrix: tf.Tensor) -> tf.Tensor:
-    """By QR, which gives non-finite values for a singular matrix where `tf.linalg.inv` would raise."""
-    q, r = tf.linalg.qr(matrix)
-    return tf.linalg.triangular_solve(r, tf.transpose(q), lower=False)
+def mix_channels(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """x W at every position, in full precision."""
+    return tf.reshape(exact_matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix), [-1, *x.shape[1:]])
+
+
+def _inverse(q: tf.Tensor, r: tf.Tensor) -> tf.Tensor:
+    """(Q R)⁻¹. It is not finite for a singular matrix, where `tf.linalg.inv` would raise."""
+    return tf.linalg.triangular_solve(r, tf.linalg.matrix_transpose(q), lower=False)
 
 
 @tf.custom_gradient
-def _log_abs_det(matrix: tf.Tensor) -> tuple[tf.Tensor, object]:
-    diagonal = tf.linalg.diag_part(tf.linalg.qr(matrix).r)
-    return tf.reduce_sum(tf.math.log(tf.abs(diagonal))), lambda up: up * tf.transpose(_inverse(matrix))
+def log_abs_det(matrices: tf.Tensor) -> tuple[tf.Tensor, object]:
+    """log|det W| of one matrix, or the sum over a stack of them. One QR serves the gradient W⁻ᵀ too."""
+    q, r = tf.linalg.qr(matrices)
+    total = tf.reduce_sum(tf.math.log(tf.abs(tf.linalg.diag_part(r))))
+    return total, lambda upstream: upstream * tf.linalg.matrix_transpose(_inverse(q, r))
 
 
 class Pointwise(_ChannelMixing):
-    """A free matrix W that starts at the identity plus N(0, noise²).
+    """A 1×1 convolution y = x W. W is a free matrix that starts at the identity plus N(0, noise²).
 
     >>> show(*run(Pointwise(noise=0), [[[1, 2]]]))
     [1.0, 2.0] [0.0]
@@ -107,11 +108,11 @@ class Pointwise(_ChannelMixing):
         return shape
 
     def matrix(self) -> tuple[tf.Tensor, tf.Tensor]:
-        return self.weights.value, _log_abs_det(self.weights.value)
+        return self.weights.value, log_abs_det(self.weights.value)
 
 
 class PointwiseLU(_ChannelMixing):
-    """W = P L U, which starts as a random orthogonal matrix and has log|det W| = Σ log diag U.
+    """A 1×1 convolution y = x W with W = P L U, so that log|det W| = Σ log diag U. W starts orthogonal.
 
     P reverses the channels. One square parameter holds L below its diagonal, U above, and log diag U on it.
 
@@ -130,12 +131,10 @@ class PointwiseLU(_ChannelMixing):
         log_diagonal = tf.linalg.diag_part(factors)
         lower = factors * below + np.eye(size)
         upper = factors * below.T + tf.linalg.diag(tf.exp(log_diagonal))
-        return tf.reverse(lower @ upper, [0]), tf.reduce_sum(log_diagonal)
+        return tf.reverse(exact_matmul(lower, upper), [0]), tf.reduce_sum(log_diagonal)
 
 
 def _orthogonal_factors(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    from scipy.linalg import lu  # slow to import, and only this init needs it
-
-    _, lower, upper = lu(np.linalg.qr(rng.standard_normal(shape))[0])
+    _, lower, upper = scipy.linalg.lu(np.linalg.qr(rng.standard_normal(shape))[0])
     upper *= np.sign(np.diag(upper))  # flipping columns keeps L U orthogonal
     return np.tril(lower, -1) + np.triu(upper, 1) + np.diag(np.log(np.diag(upper)))

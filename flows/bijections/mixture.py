@@ -57,8 +57,6 @@ class LogisticMixture(Elementwise):
     [1.5] [0.0]
     """
 
-    has_components = True
-
     def __init__(self, components: int, margin: float = 0.0) -> None:
         super().__init__()
         self.count, self.margin = 2 + 3 * components, margin

@@ -21,6 +21,8 @@ class Spline(Elementwise):
     [1.83] [0.0]
     """
 
+    safe_at_zero = True
+
     def __init__(self, bins: int, bound: float = 4.0) -> None:
         super().__init__()
         self.count, self.bins, self.bound = 3 * bins - 1, bins, bound

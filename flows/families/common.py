@@ -40,35 +40,50 @@ def partition(spec: ModelSpec) -> Callable[[], Partition]:
     return Checkerboard if spec.split == "checkerboard" else Stripes
 
 
-def elementwise(spec: ModelSpec, margin: float = 0.0) -> Elementwise:
+def elementwise(
+    spec: ModelSpec, affine: Callable[[], Elementwise] = Affine, margin: float = 0.0
+) -> Elementwise:
+    """The map that --coupling names."""
     if "coupling" in spec.swapped:
         if not isinstance(own := spec.swapped["coupling"](), Elementwise):
             raise FlowsError(f"--coupling {spec.coupling} must be a subclass of flows.Elementwise")
         return own
-    if spec.coupling == "affine":
-        return Affine()
-    assert spec.components
-    return Spline(spec.components) if spec.coupling == "spline" else LogisticMixture(spec.components, margin)
+    if spec.coupling in (None, "affine"):
+        return affine()
+    components = spec.components or 8
+    return Spline(components) if spec.coupling == "spline" else LogisticMixture(components, margin)
 
 
-def conditioner(spec: ModelSpec, usual: Conditioner) -> Conditioner:
-    return spec.swapped.get("conditioner", usual)
+def build_coupling(
+    spec: ModelSpec, conditioner: Conditioner, affine: Callable[[], Elementwise] = Affine, margin: float = 0.0
+) -> Coupling:
+    """A `Coupling` that follows --coupling, --components and --conditioner.
+
+    `conditioner` is the model's usual network, `affine` what it means by --coupling affine, and `margin`
+    that of its `LogisticMixture`.
+
+    >>> spec = flows.ModelSpec(name="mine", shape=(8, 8, 3), coupling="spline", components=4)
+    >>> build_coupling(spec, flows.ConvStyle(filters=8, blocks=1)).elementwise.bins
+    4
+    """
+    return Coupling(spec.swapped.get("conditioner", conditioner), elementwise(spec, affine, margin))
 
 
-def pair_step(conditioner: Conditioner, map: Elementwise, pointwise_noise: float | None = None) -> Chain:
+def pair_step(coupling: Coupling, pointwise_noise: float | None = None) -> Chain:
     """On the pair [a, b]: normalise each, mix the channels of each if asked, map b given a, and swap."""
     parts: dict[str, Bijection] = {"norm": Parallel([Norm(), Norm()])}
     if pointwise_noise:
         parts["pointwise"] = Parallel([Pointwise(pointwise_noise), Pointwise(pointwise_noise)])
-    return Chain((), **parts, coupling=Coupling(conditioner, map), swap=Swap())
+    return Chain((), **parts, coupling=coupling, swap=Swap())
 
 
-def lifts(
+def lifts_of(
     spec: ModelSpec, flow: Callable[[str], Bijection], context: GatedStyle, gaussian: GatedStyle
 ) -> tuple[Lift, Lift | None]:
     """The dequantizer and posterior that `spec` asks for. `flow` makes their flows, "D" and "Q"."""
     network = functools.partial(ContextNetwork, context)
-    dequantizer = FlowLift(flow("D"), network) if spec.dequantizer == "variational" else UniformLift()
+    learned = spec.dequantizer == "variational" and not spec.continuous
+    dequantizer = FlowLift(flow("D"), network) if learned else UniformLift()
     if not spec.extra_dims:
         return dequantizer, None
     if spec.posterior == "gaussian":
@@ -76,16 +91,23 @@ def lifts(
     return dequantizer, FlowLift(flow("Q"), network, spec.extra_dims)
 
 
-def small_lifts(spec: ModelSpec) -> tuple[Lift, Lift | None]:
-    """`lifts` of two small steps each, for the families that were published without any."""
+def build_lifts(spec: ModelSpec) -> tuple[Lift, Lift | None]:
+    """The dequantizer and the posterior that --dequantizer, --extra-dims and --posterior ask for.
+
+    A learned one is a small Flow++ of two couplings.
+
+    >>> spec = flows.ModelSpec(name="mine", shape=(8, 8, 3), extra_dims=3)
+    >>> [type(lift).__name__ for lift in build_lifts(spec)]
+    ['UniformLift', 'FlowLift']
+    """
     dropout_p = spec.dropout_p or 0.0
     style = GatedStyle(16, 1, attention=False, dropout_p=dropout_p)
     context = GatedStyle(8, 1, attention=False, layer_norm=False, gate_kernel=3, dropout_p=dropout_p)
 
     def flow(role: str) -> Bijection:
-        return Chain([stage(Stripes, [pair_step(style, LogisticMixture(4)) for _ in range(2)])])
+        return Chain([stage(Stripes, [pair_step(Coupling(style, LogisticMixture(4))) for _ in range(2)])])
 
-    return lifts(spec, flow, context, style)
+    return lifts_of(spec, flow, context, style)
 
 
 def scales(spec: ModelSpec) -> int:

@@ -12,8 +12,8 @@ from flows.bijections.base import Bijection, Chain
 from flows.bijections.coupling import stage
 from flows.bijections.partitions import Channels, Squeeze
 from flows.families import common
+from flows.families.preset import Preset
 from flows.models.parts import Parts, Xla
-from flows.models.registry import Preset
 from flows.models.spec import ModelSpec
 from flows.nn.gated import GatedStyle
 from flows.nn.module import Module, Shape
@@ -55,9 +55,8 @@ def construct(design: Architecture, spec: ModelSpec) -> Parts:
         return replace(style(role), attention=attention)(shape, outputs, context)
 
     def step(role: str) -> Bijection:
-        conditioner = common.conditioner(spec, functools.partial(network, role))
-        pointwise = role in design.pointwise_in
-        return common.pair_step(conditioner, common.elementwise(spec, margin), noise if pointwise else None)
+        coupling = common.build_coupling(spec, functools.partial(network, role), margin=margin)
+        return common.pair_step(coupling, noise if role in design.pointwise_in else None)
 
     def part(role: str, word: str) -> Bijection:
         if word == "/":
@@ -69,7 +68,7 @@ def construct(design: Architecture, spec: ModelSpec) -> Parts:
         plan = design.main_plan if role == "M" else design.lift_plan
         return Chain(part(role, word) for word in plan.split())
 
-    dequant_flow, posterior_flow = common.lifts(spec, flow, adapted(design.context), style("Q"))
+    dequant_flow, posterior_flow = common.lifts_of(spec, flow, adapted(design.context), style("Q"))
     return Parts(dequant_flow, flow("M"), posterior_flow, xla=design.xla)
 
 
@@ -95,8 +94,8 @@ IMAGENET64 = Architecture(
 )
 TINY = Architecture("S2 / C2", "S2", 1, 1, _context(1, 8, layer_norm=False), "M", False, 256, xla="none")
 
-# The authors' recipes. On ImageNet the length is their 16 epochs (2 passes on each of 8 ranks); on CIFAR-10,
-# 400 epochs is this project's choice.
+# The authors' recipes. On ImageNet each of their ranks makes 2 passes over the data: 16 epochs on 8 ranks,
+# and 12 for Flow++ at 64×64, which ran on 6. On CIFAR-10, 400 epochs is this project's choice.
 _AVERAGED: dict[str, Any] = dict(ema_decay=0.999, ema_ramp=False)
 _DECAYING = _AVERAGED | dict(lr_schedule="exponential", decay_start=50_000, decay_rate=0.99995, lr_floor=3e-4)
 _ON_CIFAR10 = common.epochs(400, 50_000, 64) | dict(warmup_steps=2000)
@@ -104,7 +103,8 @@ _ON_32 = _DECAYING | common.epochs(16, common.IMAGENET, 32)
 _ON_32 |= dict(lr=1e-3, warmup_steps=5000, ema_decay=0.999222)
 _ON_64 = _DECAYING | common.epochs(16, common.IMAGENET, 72) | dict(lr=4e-4, warmup_steps=10_000)
 _ON_64 |= dict(lr_pieces=("55000:3e-4", "230000-240000:1e-5", "280000-290000:1e-6"))
-_ON_5BIT = _ON_64 | common.epochs(16, common.IMAGENET, 60)
+_FLOWPP_ON_64 = _ON_64 | common.epochs(12, common.IMAGENET, 72)
+_ON_5BIT = _ON_64 | common.epochs(12, common.IMAGENET, 60)
 _ON_5BIT |= dict(decay_rate=0.9995, lr_pieces=("110000-130000:1e-5",))
 
 _TINY = dict(filters=16, blocks=1, components=4)
@@ -127,7 +127,7 @@ PRESETS = {
         "Flow++ for CIFAR-10", CIFAR10, 32, _AVERAGED | _ON_CIFAR10 | dict(init_bs=128, lr=3e-4), **_CIFAR10
     ),
     "flowpp-imagenet32": _preset("Flow++ for ImageNet 32×32", IMAGENET32, 32, _ON_32, **_32),
-    "flowpp-imagenet64": _preset("Flow++ for ImageNet 64×64", IMAGENET64, 64, _ON_64, **_64),
+    "flowpp-imagenet64": _preset("Flow++ for ImageNet 64×64", IMAGENET64, 64, _FLOWPP_ON_64, **_64),
     "flowpp-imagenet64-5bit": _preset(
         "Flow++ for 5-bit ImageNet 64×64", IMAGENET64, 64, _ON_5BIT, **_64, bits=5
     ),

@@ -7,7 +7,7 @@ channels leave. `construct` makes this from our usual layers, and `construct_pub
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,34 +24,39 @@ from flows.bijections.base import (
     per_image,
     sum_per_image,
 )
-from flows.bijections.coupling import Conditioner, Coupling, Elementwise
-from flows.bijections.linear import Norm, Pointwise, PointwiseLU
+from flows.bijections.context import fold_context, folded_shape
+from flows.bijections.coupling import Coupling, Elementwise
+from flows.bijections.linear import Norm, Pointwise, PointwiseLU, log_abs_det, mix_channels
 from flows.bijections.partitions import Channels, Merge, Squeeze, Swap
 from flows.bijections.pixels import Rescale
 from flows.errors import FlowsError
 from flows.families import common
+from flows.families.preset import Preset
 from flows.models.parts import Parts
-from flows.models.registry import Preset
 from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.convolutional import ConvStyle
 from flows.nn.dropout import Dropout
+from flows.nn.layout import value_inside
 from flows.nn.module import Module, Parameter, Shape, constant, normal
 from flows.nn.products import convolve, matmul
+from flows.nn.reuse import reusable
 
 
 def construct(spec: ModelSpec) -> Parts:
     assert spec.filters and spec.blocks
     style = ConvStyle(spec.filters, spec.blocks, dropout_p=spec.dropout_p or 0.0)
 
-    def step() -> Bijection:
-        return _step(spec, Norm(per_channel=True), PointwiseLU(), style, common.elementwise(spec))
+    def step() -> Chain:
+        return CompiledChain(
+            (), **_step(Norm(per_channel=True), PointwiseLU(), common.build_coupling(spec, style))
+        )
 
     def leave(coarser: Chain) -> dict[str, Bijection]:
         prior = Coupling(dataclasses.replace(style, blocks=0), common.elementwise(spec))
         return dict(split=Channels(), prior=prior, coarser=Parallel([coarser, Chain()]))
 
-    return _parts(spec, step, leave, {}, Rescale(spec.levels))
+    return _parts(spec, lambda count: Chain(step() for _ in range(count)), leave, {}, Rescale(spec.levels))
 
 
 def construct_published(spec: ModelSpec, *, additive: bool = False, top_prior: bool = True) -> Parts:
@@ -59,29 +64,27 @@ def construct_published(spec: ModelSpec, *, additive: bool = False, top_prior: b
     assert spec.filters and spec.blocks
     if additive and spec.coupling != "affine":
         raise FlowsError(f"--model-arg additive and --coupling {spec.coupling} both name the map: drop one")
-    theirs = Additive if additive else SigmoidAffine if spec.coupling == "affine" else None
+    affine = Additive if additive else SigmoidAffine
     style = functools.partial(Network, spec.filters, spec.blocks, spec.dropout_p or 0.0)
 
-    def step() -> Bijection:
-        return _step(spec, ActNorm(), Orthogonal(), style, theirs() if theirs else common.elementwise(spec))
+    def steps(count: int) -> Chain:
+        couplings = (common.build_coupling(spec, style, affine) for _ in range(count))
+        return Steps(Step((), **_step(ActNorm(), Orthogonal(), coupling)) for coupling in couplings)
 
     def leave(coarser: Chain) -> dict[str, Bijection]:
         prior = Coupling(Layer, Standardize())
         return dict(split=Channels(), prior=prior, swap=Swap(), coarser=Parallel([Chain(), coarser]))
 
-    return _parts(spec, step, leave, {"top": TopPrior()} if top_prior else {}, Centre(spec.levels))
+    return _parts(spec, steps, leave, {"top": TopPrior()} if top_prior else {}, Centre(spec.levels))
 
 
-def _step(spec: ModelSpec, norm: Bijection, mixing: Bijection, style: Conditioner, map: Elementwise) -> Chain:
-    coupling = Coupling(common.conditioner(spec, style), map)
-    return CompiledChain(
-        norm=norm, pointwise=mixing, split=Channels(), coupling=coupling, merge=Merge(Channels())
-    )
+def _step(norm: Bijection, mixing: Bijection, coupling: Coupling) -> dict[str, Bijection]:
+    return dict(norm=norm, pointwise=mixing, split=Channels(), coupling=coupling, merge=Merge(Channels()))
 
 
 def _parts(
     spec: ModelSpec,
-    step: Callable[[], Bijection],
+    steps: Callable[[int], Chain],
     leave: Callable[[Chain], dict[str, Bijection]],
     top: dict[str, Bijection],
     preprocess: Bijection,
@@ -90,14 +93,51 @@ def _parts(
 
     def scales(left: int) -> Chain:
         assert spec.steps_per_level
-        steps = Chain(step() for _ in range(spec.steps_per_level))
-        return Chain((), squeeze=Squeeze(), steps=steps, **(top if left == 1 else leave(scales(left - 1))))
+        end = top if left == 1 else leave(scales(left - 1))
+        return Chain((), squeeze=Squeeze(), steps=steps(spec.steps_per_level), **end)
 
-    dequant_flow, posterior_flow = common.small_lifts(spec)
+    dequant_flow, posterior_flow = common.build_lifts(spec)
     return Parts(dequant_flow, scales(common.scales(spec)), posterior_flow, preprocess=preprocess)
 
 
 # The authors' layers
+
+
+class Step(CompiledChain):
+    """Actnorm, a 1×1 convolution with a free matrix, and a coupling."""
+
+    @reusable
+    def forward_without_matrix_logdet(self, x: tf.Tensor, context: Context) -> Result:
+        norm, pointwise, *coupling = self.parts
+        assert isinstance(pointwise, Orthogonal)
+        x, norm_logdet = norm.forward(x)
+        y, coupling_logdet = Chain(coupling).forward(mix_channels(x, pointwise.weights.value), context)
+        return y, norm_logdet + coupling_logdet
+
+
+class Steps(Chain):
+    """The steps of one scale. Their matrices are factored together, since each QR takes many GPU kernels."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self.steps = list(steps)
+        super().__init__(self.steps)
+        self.log_abs_det = self.child("log_abs_det", LogAbsDet())
+
+    def forward(self, x: tf.Tensor, context: Context = None) -> Result:
+        matrices = tf.stack([value_inside(step, "pointwise/W") for step in self.steps])
+        logdets = [per_image(x, math.prod(x.shape[1:-1]) * self.log_abs_det(matrices))]
+        for step in self.steps:
+            x, logdet = step.forward_without_matrix_logdet(x, context)
+            logdets.append(logdet)
+        return x, tf.add_n(logdets)
+
+
+class LogAbsDet(Module):
+    """`log_abs_det` as a compiled program: XLA factors a stack at once, and TensorFlow matrix by matrix."""
+
+    @reusable
+    def __call__(self, matrices: tf.Tensor) -> tf.Tensor:
+        return log_abs_det(matrices)
 
 
 class Centre(Rescale):
@@ -152,6 +192,7 @@ class SigmoidAffine(Elementwise):
     """y = (x + t) sigmoid(s + 2)."""
 
     count = 2
+    safe_at_zero = True
 
     def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return (x + h[0]) * tf.sigmoid(h[1] + 2), tf.math.log_sigmoid(h[1] + 2)
@@ -164,6 +205,7 @@ class Additive(Elementwise):
     """y = x + t."""
 
     count = 1
+    safe_at_zero = True
 
     def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return x + h[0], tf.zeros_like(x)
@@ -176,6 +218,7 @@ class Standardize(Elementwise):
     """y = (x - mean) exp(-log deviation): a learned Gaussian prior, written as a map to the standard one."""
 
     count = 2
+    safe_at_zero = True
 
     def apply(self, x: tf.Tensor, h: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return (x - h[0]) * tf.exp(-h[1]), -h[1]
@@ -185,14 +228,15 @@ class Standardize(Elementwise):
 
 
 class TopPrior(Bijection):
-    """The same map at the coarsest scale. Its layer reads zeros, so it knows only borders and the label."""
+    """The same map at the coarsest scale. Its layer reads zeros, so it knows only borders and the context."""
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
-        self.layer = self.child("net", Layer((2 * shape[-1],), 2 * shape[-1], context))
+        self.layer = self.child("net", Layer((2 * shape[-1],), 2 * shape[-1], folded_shape(context, shape)))
         return shape
 
     def _gaussian(self, x: tf.Tensor, context: Context) -> list[tf.Tensor]:
-        return tf.split(self.layer(tf.zeros_like(tf.concat([x, x], -1)), context), 2, -1)
+        zeros = tf.zeros_like(tf.concat([x, x], -1))
+        return tf.split(self.layer(zeros, fold_context(context, x.shape[1:])), 2, -1)
 
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
         mean, log_deviation = self._gaussian(x, context)
@@ -206,8 +250,8 @@ class TopPrior(Bijection):
 class Layer(Module):
     """(convolution + b) exp(3 logs), all starting at 0 by default. With `fit`, b and logs are an actnorm.
 
-    A 3×3 kernel has one more input channel, which is 1 on the padding and 0 inside. A label adds a learned
-    row to the convolution.
+    A 3×3 kernel has one more input channel, which is 1 on the padding and 0 inside. A linear map of the
+    context is added to the convolution; for a label, that is one row of the matrix `classes`.
     """
 
     def __init__(
@@ -272,6 +316,9 @@ def _published(data: str, side: int, scales: int, depth: int, length: dict[str, 
         optimizer="adamax", beta2=0.99, lr=1e-3, warmup_steps=1000, max_grad_norm=0.0, ema_decay=0.0
     )
     recipe |= length | dict(init_bs=length["total_bs"] // 2)
+    recipe |= dict(
+        epsilon=1e-8 * side * side * 3 * math.log(2)
+    )  # their loss is in bits/dim, not nats per image
     summary = f"Glow as published for {data}"
     return Preset(construct_published, summary, _settings(scales, depth), recipe, (side, side, 3))
 

@@ -6,12 +6,12 @@ At each scale: checkerboard couplings, a squeeze, channel couplings; then half o
 import dataclasses
 
 from flows.bijections.base import Bijection, Chain, CompiledChain, Parallel
-from flows.bijections.coupling import Coupling, stage
+from flows.bijections.coupling import stage
 from flows.bijections.linear import Norm
 from flows.bijections.partitions import Channels, Squeeze, Swap
 from flows.families import common
+from flows.families.preset import Preset
 from flows.models.parts import Parts
-from flows.models.registry import Preset
 from flows.models.spec import ModelSpec
 from flows.nn.convolutional import ConvStyle
 
@@ -24,7 +24,7 @@ def construct(spec: ModelSpec) -> Parts:
         return [
             CompiledChain(
                 norm=Parallel([Norm(per_channel=True), Norm(per_channel=True)]),
-                coupling=Coupling(common.conditioner(spec, style), common.elementwise(spec)),
+                coupling=common.build_coupling(spec, style),
                 swap=Swap(),
             )
             for _ in range(count)
@@ -43,7 +43,7 @@ def construct(spec: ModelSpec) -> Parts:
         )
 
     style = ConvStyle(spec.filters, spec.blocks, residual=True, dropout_p=spec.dropout_p or 0.0)
-    dequant_flow, posterior_flow = common.small_lifts(spec)
+    dequant_flow, posterior_flow = common.build_lifts(spec)
     return Parts(dequant_flow, scales(style, common.scales(spec)), posterior_flow)
 
 

@@ -9,6 +9,7 @@ Inside the network tensors are [features, pixels], so that every elementwise ste
 """
 
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +19,11 @@ from flows.bijections.base import Bijection, Chain, Context, Parallel, Result, S
 from flows.bijections.coupling import Conditional
 from flows.bijections.linear import Norm
 from flows.bijections.partitions import Channels, Merge
+from flows.errors import FlowsError
 from flows.families import common
+from flows.families.preset import Preset
 from flows.models.densities import StandardLogistic
 from flows.models.parts import Parts
-from flows.models.registry import Preset
 from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.dropout import Dropout
@@ -32,11 +34,16 @@ from flows.nn.reuse import reusable
 from flows.nn.views import Offsets, View, Wavefront, WholeImages
 
 
-def construct(spec: ModelSpec) -> Parts:
+def construct(spec: ModelSpec, *, simple_network: bool = False) -> Parts:
     """The layer works on the raw values. With a logistic base, it leaks no probability."""
+    if spec.continuous:
+        raise FlowsError(
+            "swift models pixel levels, so it does not take --continuous: try --model glow or jet-tiny"
+        )
+    simple_network = simple_network or getattr(spec, "edition", 2) in (None, 1)
     assert spec.filters and spec.blocks and spec.components
     sizes = (spec.filters, spec.blocks, spec.components, spec.dropout_p or 0.0)
-    flow: Bijection = PixelAutoregressive(spec.levels, *sizes, edition=spec.edition or 1)
+    flow: Bijection = PixelAutoregressive(spec.levels, *sizes, simple=simple_network)
     if spec.extra_dims:  # the pixels are modelled given the extra channels
         flow = Chain(
             split=Channels(spec.shape[-1]),
@@ -44,7 +51,7 @@ def construct(spec: ModelSpec) -> Parts:
             pixels=Conditional(flow),
             merge=Merge(Channels()),
         )
-    dequant_flow, posterior_flow = common.small_lifts(spec)
+    dequant_flow, posterior_flow = common.build_lifts(spec)
     exact = spec.dequantizer == "uniform" and not spec.extra_dims
     return Parts(
         dequant_flow,
@@ -61,6 +68,8 @@ UNIFORM_SHARE = 1e-5  # of each value's probability, which bounds the slopes fro
 MIN_LOG_SCALE = -4.0
 FAR = 1e4  # in scales: where the first and last level end
 CONTEXT_FEATURES = 8
+BAND_PIXELS = 2**16  # scored at a time in a large image
+MAX_REACH = 8  # the most rows that any one layer looks up
 
 
 class _BinnedMixture:
@@ -115,11 +124,17 @@ class PixelAutoregressive(Bijection):
     """y = logit F(v | the levels of earlier pixels and channels), for v in [0, levels)."""
 
     def __init__(
-        self, levels: int, width: int, blocks: int, components: int, dropout_p: float = 0.0, edition: int = 2
+        self,
+        levels: int,
+        width: int,
+        blocks: int,
+        components: int,
+        dropout_p: float = 0.0,
+        simple: bool = False,
     ) -> None:
         super().__init__()
         self.levels, self.sizes = levels, (width, blocks, components, dropout_p)
-        self.make_network = FirstNetwork if edition == 1 else PixelNetwork
+        self.make_network = SimpleNetwork if simple else PixelNetwork
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         kernel = 1 if context and context[:2] != shape[:2] else 3  # a label has no neighbours
@@ -137,9 +152,12 @@ class PixelAutoregressive(Bijection):
 
     def _mixtures(self, x: tf.Tensor, context: Context) -> tuple[_BinnedMixture, tf.Tensor]:
         """Every value's distribution given the earlier ones, and its level, [C, P]."""
+        return self._mixtures_in(WholeImages(x), x, self._extra(x, context) if self.context else None)
+
+    def _mixtures_in(self, view: View, x: tf.Tensor, extra: Context) -> tuple[_BinnedMixture, tf.Tensor]:
         pixels = tf.stop_gradient(tf.floor(_features_first(x)))
-        extra = _features_first(self._extra(x, context)) if self.context else None
-        summary = self.network.summarize(WholeImages(x), self.network.colours(pixels), extra)
+        extra = None if extra is None else _features_first(extra)
+        summary = self.network.summarize(view, self.network.colours(pixels), extra)
         channels = tf.unstack(pixels)
         mixtures = [self.network.mixture(summary, channels[:c]) for c in range(len(channels))]
         logits, means, log_scales = (tf.stack(part, 1) for part in zip(*mixtures, strict=True))
@@ -150,6 +168,45 @@ class PixelAutoregressive(Bijection):
         """log P of each value's level given the earlier ones, [N, H, W, C]."""
         mixture, pixels = self._mixtures(x, context)
         return tf.reshape(tf.transpose(tf.math.log(mixture.masses(pixels)[1])), [-1, *x.shape[1:]])
+
+    def log_masses_in_bands(self, levels: np.ndarray, score_band: Callable[..., Any]) -> Iterator[np.ndarray]:
+        """`log_masses` of one image [H, W, C] of any size, some rows at a time, so that memory stays small.
+
+        `score_band(band, place, above)` runs `band_log_masses` with the weights and the context.
+        """
+        height, width, _ = levels.shape
+        rows = min(height, max(1, BAND_PIXELS // width))
+        above = np.zeros([sum(self.network.memories().values()), MAX_REACH, width], np.float32)
+        for top in range(0, height, rows):
+            band = levels[top : top + rows]
+            padded = np.pad(band, [(0, rows - len(band)), (0, 0), (0, 0)])  # one shape, so one program
+            masses, above = score_band(padded[None], np.array([top, height], np.int32), above)
+            yield np.asarray(masses)[0, : len(band)]
+
+    @reusable
+    def band_log_masses(
+        self, band: tf.Tensor, context: Context, place: tf.Tensor, above: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`log_masses` of a band [1, rows, W, C], and what the next band needs as its `above`.
+
+        `place` holds the band's first row and the image's height. The context is that of the whole image.
+        """
+        (_, rows, width, _), (top, height) = band.shape, tf.unstack(place)
+        sizes = self.network.memories()
+        memories = tf.split(tf.cast(above, band.dtype), list(sizes.values()))
+        view = Band(top, rows, height, width, dict(zip(sizes, memories, strict=True)))
+        extra = None
+        if self.context and context is not None and context.shape[1:3] != (1, 1):
+            # The context's 3×3 layer reads one row on either side of the band.
+            nearby = tf.slice(
+                tf.pad(context, [[0, 0], [1, rows], [0, 0], [0, 0]]), [0, top, 0, 0], [1, rows + 2, -1, -1]
+            )
+            extra = self.context(nearby)[:, 1:-1]
+        elif self.context:
+            extra = self._extra(band, context)
+        mixture, pixels = self._mixtures_in(view, band, extra)
+        masses = tf.reshape(tf.transpose(tf.math.log(mixture.masses(pixels)[1])), band.shape)
+        return masses, tf.concat(list(view.above.values()), 0)
 
     @reusable
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
@@ -191,6 +248,25 @@ class PixelAutoregressive(Bijection):
         _, memory = tf.while_loop(lambda number, _: number < wavefronts, advance, (tf.constant(0), memory))
         x = Wavefront.from_memory(memory["values"], height, width)
         return x, -sum_per_image(Wavefront.from_memory(memory["log_slopes"], height, width))
+
+
+class Band(View):
+    """Some rows of one image. `above` has the last rows of each quantity before them, [features, rows, W]."""
+
+    def __init__(
+        self, top: tf.Tensor, rows: int, height: tf.Tensor, width: int, above: dict[str, tf.Tensor]
+    ) -> None:
+        self.height, self.width, self.count, self.above = height, width, rows, above
+        index = tf.range(rows * width)
+        self.rows, self.columns = top + index // width, index % width
+
+    def look(self, name: str, values: tf.Tensor | None, offsets: Offsets) -> list[tf.Tensor]:
+        planes = tf.concat([self.above[name], tf.reshape(values, [-1, self.count, self.width])], 1)
+        self.above[name] = planes[:, -MAX_REACH:]
+        padded = tf.pad(planes, [[0, 0], [0, 0], [MAX_REACH, MAX_REACH]])
+        corners = ([0, MAX_REACH - up, MAX_REACH + right] for up, right in offsets)
+        found = (tf.slice(padded, corner, [-1, self.count, self.width]) for corner in corners)
+        return [tf.reshape(plane, [planes.shape[0], -1]) for plane in found]
 
 
 def _features_first(images: tf.Tensor) -> tf.Tensor:
@@ -347,8 +423,8 @@ class PixelNetwork(Module):
         return last + guess + 0.3 * tf.reduce_sum(slopes * misses, 0), log_scales
 
 
-class FirstNetwork(PixelNetwork):
-    """The network of edition 1. It reads the channels as they are, with one spread for all."""
+class SimpleNetwork(PixelNetwork):
+    """A simpler and weaker network. It reads the channels as they are, with one spread for all."""
 
     activation = staticmethod(tf.nn.relu)
 
@@ -377,7 +453,11 @@ def _place(view: View, dtype: tf.DType) -> tf.Tensor:
     rows, columns = tf.cast(view.rows, dtype), tf.cast(view.columns, dtype)
     borders = [rows == 0, rows == 1, columns == 0, columns == 1, columns == view.width - 1]
     return tf.stack(
-        [rows / view.height - 0.5, columns / view.width - 0.5, *(tf.cast(b, dtype) for b in borders)]
+        [
+            rows / tf.cast(view.height, dtype) - 0.5,
+            columns / view.width - 0.5,
+            *(tf.cast(b, dtype) for b in borders),
+        ]
     )
 
 
@@ -391,7 +471,9 @@ PRESETS = {
     "swift": Preset(
         construct,
         _SUMMARY,
-        common.settings(filters=96, blocks=8, components=5, edition=2),
+        common.settings(
+            filters=96, blocks=8, components=5, **({"edition": 2} if hasattr(ModelSpec, "edition") else {})
+        ),
         _FIRST_RECIPE
         | dict(optimizer="soap", beta1=0.95, lr=4e-3, warmup_steps=30, steps=5000, steps_per_val=1000),
         earlier=(

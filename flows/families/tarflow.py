@@ -1,7 +1,7 @@
 """TarFlow (Zhai et al. 2024, arXiv 2412.06329): autoregressive blocks over patches, in alternating order.
 
-Each block is an affine map whose shifts and scales come from a causal transformer. A label adds a learned
-row to every token, and no label adds the mean of those rows.
+Each block is an affine map whose shifts and scales come from a causal transformer. A label adds its class
+embedding to every token. When the label is hidden, the mean of the class embeddings is added.
 """
 
 import contextlib
@@ -10,26 +10,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from flows.backend import tf
-from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, Value, per_image, sum_per_image
-from flows.bijections.partitions import Reverse, Squeeze
+from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, per_image, sum_per_image
+from flows.bijections.context import fold_context, folded_shape
+from flows.bijections.partitions import Reverse, Squeeze, Unsqueeze
 from flows.bijections.pixels import Rescale
 from flows.errors import FlowsError
 from flows.families import common
+from flows.families.preset import Preset
 from flows.models.parts import Parts
-from flows.models.registry import Preset
 from flows.models.spec import ModelSpec
 from flows.nn import scope
-from flows.nn.attention import attend, check_positions
-from flows.nn.dropout import Dropout, salted_keys
-from flows.nn.layers import LayerNorm, Linear
+from flows.nn.attention import check_positions
+from flows.nn.dropout import salted_keys
+from flows.nn.layers import Linear
 from flows.nn.layout import bind
 from flows.nn.module import Module, Shape, constant, normal
 from flows.nn.reuse import reusable
+from flows.nn.transformer import Cache, TransformerBlock, dense
 
 HEAD_WIDTH = 64
-
-Cache = list[tf.Tensor]
-"""A layer's keys and values, [T, N, width] each."""
 
 
 def construct(spec: ModelSpec) -> Parts:
@@ -50,8 +49,10 @@ def _parts(spec: ModelSpec, ending: dict[str, Bijection]) -> Parts:
     for number in range(spec.steps_per_level):
         if number:
             parts[f"reverse{number}"] = Reverse()
-        parts[f"block{number}"] = TransformerAffine(spec.filters, spec.blocks, spec.dropout_p or 0.0)
-    dequant_flow, posterior_flow = common.small_lifts(spec)
+        parts[f"block{number}"] = TransformerAffine(
+            spec.filters, spec.blocks, spec.dropout_p or 0.0, bool(spec.classes)
+        )
+    dequant_flow, posterior_flow = common.build_lifts(spec)
     return Parts(dequant_flow, Chain((), **parts, **ending), posterior_flow, preprocess=Rescale(spec.levels))
 
 
@@ -59,19 +60,20 @@ class TransformerAffine(Bijection):
     """z_t = (x_t - b_t) exp(-a_t) over positions in raster order; a transformer makes a_t, b_t from x_<t.
 
     Guidance g changes the inverse alone: (a, b) ← (a, b) + g ((a, b) - (a, b)′), where the primed pass has no
-    label and divides its attention scores by a temperature.
+    label and divides its attention scores by a temperature. Unless `labelled`, the context is another kind of
+    condition, which training never hides, so the primed pass keeps it.
     """
 
     is_guided = True
 
-    def __init__(self, width: int, layers: int, dropout_p: float = 0.0) -> None:
+    def __init__(self, width: int, layers: int, dropout_p: float = 0.0, labelled: bool = True) -> None:
         super().__init__()
-        self.sizes = width, layers, dropout_p
+        self.sizes, self.labelled = (width, layers, dropout_p), labelled
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         height, width, channels = shape
-        self.tokens, classes = (height * width, channels), context[-1] if context else 0
-        self.network = self.child("net", CausalTransformer(height * width, channels, classes, *self.sizes))
+        self.tokens = height * width, channels
+        self.network = self.child("net", CausalTransformer(shape, context, *self.sizes))
         return shape
 
     def forward(self, x: tf.Tensor, context: Context = None) -> Result:
@@ -87,12 +89,16 @@ class TransformerAffine(Bijection):
         weight, temperature = scope.current().guidance or (0.0, 1.0)
         passes, ones = 2 if weight else 1, per_image(y, 1.0)
         if weight and context is not None:
-            context = tf.concat([context, tf.ones_like(context) / context.shape[-1]], 0)
-        label, temperatures = self.network.label(context), tf.concat([ones, temperature * ones][:passes], 0)
+            no_label = tf.ones_like(context) / context.shape[-1]
+            context = tf.concat([context, no_label if self.labelled else context], 0)
+        offsets, temperatures = (
+            self.network.offsets(context),
+            tf.concat([ones, temperature * ones][:passes], 0),
+        )
 
         def advance(t: tf.Tensor, tokens: tf.Tensor, logdet: tf.Tensor, caches: Any) -> tuple[Any, ...]:
             last = tf.tile(tf.gather(tokens, t), [passes, 1])
-            h, caches = self.network.step(last, label, t, caches, temperatures)
+            h, caches = self.network.step(last, offsets, t, caches, temperatures)
             if weight:
                 h, primed = tf.split(h, 2)
                 h += weight * (h - primed)
@@ -129,28 +135,42 @@ class TransformerAffine(Bijection):
 class CausalTransformer(Module):
     """[N, T, inputs] to [N, T, 2 inputs], where output t sees inputs 0 to t. The output starts at zero."""
 
-    def __init__(
-        self, length: int, inputs: int, classes: int, width: int, layers: int, dropout_p: float
-    ) -> None:
+    def __init__(self, grid: Shape, context: Shape | None, width: int, layers: int, dropout_p: float) -> None:
         super().__init__()
+        self.grid, length, inputs = grid, grid[0] * grid[1], grid[2]
         check_positions(length)
         if width > HEAD_WIDTH and width % HEAD_WIDTH:
             raise FlowsError(f"--filters must be at most {HEAD_WIDTH} or a multiple of it, not {width}")
-        self.embed = self.child("embed", _dense(inputs, width))
+        self.embed = self.child("embed", dense(inputs, width))
         self.positions = self.parameter("positions", [length, width], normal(0.01))
-        self.classes = self.parameter("classes", [classes, width], normal(0.01)) if classes else None
-        self.layers = [self.child(f"layer{i}", TransformerLayer(width, dropout_p)) for i in range(layers)]
+        self.classes, self.embed_context = None, None
+        context = folded_shape(context, grid)
+        if context and context[:2] == (1, 1):  # a label picks one row
+            self.classes = self.parameter("classes", [context[-1], width], normal(0.01))
+        elif context:
+            self.embed_context = self.child("embed_context", dense(2 * context[-1], width))
+        heads = max(1, width // HEAD_WIDTH)
+        self.layers = [
+            self.child(f"layer{i}", TransformerBlock(width, heads, causal=True, dropout_p=dropout_p))
+            for i in range(layers)
+        ]
         self.last = self.child("proj_out", Linear(width, 2 * inputs, initializer=constant(0)))
 
-    def label(self, context: Context) -> tf.Tensor | None:
-        """What the label adds to each token: [N, width]."""
-        if self.classes is None or context is None:
-            return None
-        return tf.reshape(context, [-1, context.shape[-1]]) @ self.classes.value
+    def offsets(self, context: Context) -> tf.Tensor:
+        """What its position and the context add to each token: [N or 1, T, width]."""
+        positions, context = self.positions.value[None], fold_context(context, self.grid)
+        if context is None:
+            return positions
+        context = tf.reshape(context, [-1, math.prod(context.shape[1:3]), context.shape[-1]])
+        if self.classes is not None:
+            return positions + tf.tensordot(context, self.classes.value, 1)
+        # Output t maps token t + 1, so it needs the context over that token as well.
+        assert self.embed_context
+        following = tf.pad(context[:, 1:], [[0, 0], [0, 1], [0, 0]])
+        return positions + self.embed_context(tf.concat([context, following], -1))
 
     def __call__(self, x: tf.Tensor, context: Context) -> tf.Tensor:
-        h, label = self.embed(x) + self.positions.value, self.label(context)
-        h = h if label is None else h + label[:, None]
+        h = self.embed(x) + self.offsets(context)
         for layer in self.layers:
             h = layer(h)
         return self.last(h)
@@ -160,68 +180,14 @@ class CausalTransformer(Module):
         return [[tf.zeros([length, batch, width], dtype)] * 2 for _ in self.layers]
 
     def step(
-        self, x: tf.Tensor, label: Context, t: tf.Tensor, caches: list[Cache], temperatures: tf.Tensor
+        self, x: tf.Tensor, offsets: tf.Tensor, t: tf.Tensor, caches: list[Cache], temperatures: tf.Tensor
     ) -> tuple[tf.Tensor, list[Cache]]:
         """Output t from input t [N, inputs] and the caches of earlier ones; and new caches."""
-        h, updated = self.embed(x) + tf.gather(self.positions.value, t), []
-        h = h if label is None else h + label
+        h, updated = self.embed(x) + tf.gather(offsets, t, axis=1), []
         for layer, cache in zip(self.layers, caches, strict=True):
             h, cache = layer.step(h, t, cache, temperatures)
             updated.append(cache)
         return self.last(h), updated
-
-
-class TransformerLayer(Module):
-    """x + attention(norm x), then x + MLP(norm x), the MLP four times as wide, with GELU."""
-
-    def __init__(self, width: int, dropout_p: float) -> None:
-        super().__init__()
-        self.heads = max(1, width // HEAD_WIDTH)
-        self.ln1 = self.child("ln1", LayerNorm(width))
-        self.qkv = self.child("qkv", _dense(width, 3 * width))
-        self.proj = self.child("proj", _dense(width, width))
-        self.ln2 = self.child("ln2", LayerNorm(width))
-        self.expand = self.child("expand", _dense(width, 4 * width))
-        self.dropout = self.child("dropout", Dropout(dropout_p))
-        self.contract = self.child("contract", _dense(4 * width, width))
-
-    @reusable
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        return self._mlp(x + self.proj(attend(self.qkv(self.ln1(x)), self.heads, causal=True)))
-
-    def step(self, x: tf.Tensor, t: tf.Tensor, cache: Cache, temperatures: tf.Tensor) -> tuple[Any, Cache]:
-        """The same for position t alone, [N, width]. Each image's scores are divided by its temperature."""
-        length, width = cache[0].shape[0], x.shape[-1]
-        depth = width // self.heads
-        q, *new = tf.split(self.qkv(self.ln1(x)), 3, -1)
-        cache = [tf.tensor_scatter_nd_update(a, [[t]], row[None]) for a, row in zip(cache, new, strict=True)]
-        k, v = (tf.reshape(table, [length, -1, depth]) for table in cache)
-        q = tf.reshape(q / (temperatures[:, None] * depth**0.5), [-1, depth])
-        scores = tf.reduce_sum(k * q, -1, keepdims=True)
-        scores = tf.where(tf.range(length)[:, None, None] <= t, scores, scores.dtype.min)
-        mixed = tf.reshape(tf.reduce_sum(tf.nn.softmax(scores, 0) * v, 0), [-1, width])
-        return self._mlp(x + self.proj(mixed)), cache
-
-    def _mlp(self, x: tf.Tensor) -> tf.Tensor:
-        return x + self.contract(self.dropout(tf.nn.gelu(self.expand(self.ln2(x)))))
-
-
-def _dense(inputs: int, outputs: int) -> Linear:
-    return Linear(inputs, outputs, initializer=normal((3 * inputs) ** -0.5))
-
-
-class Unsqueeze(Squeeze):
-    """Each position becomes a patch again."""
-
-    def build(self, shape: Shapes, context: Shape | None) -> Shapes:
-        height, width, channels = shape
-        return height * self.factor, width * self.factor, channels // self.factor**2
-
-    def apply(self, x: Value) -> Value:
-        return super().undo(x)
-
-    def undo(self, y: Value) -> Value:
-        return super().apply(y)
 
 
 _ADAMW: dict[str, Any] = dict(optimizer="adamw", beta2=0.95, weight_decay=1e-4, lr_schedule="cosine")
@@ -234,7 +200,8 @@ PRESETS = {
         _ADAMW
         | common.epochs(100, common.IMAGENET, 256)
         | dict(lr=1e-4, lr_floor=1e-6, warmup_steps=math.ceil(common.IMAGENET / 256))
-        | dict(flip=True, max_grad_norm=0.0, ema_decay=0.0, init_bs=16),  # no weight is set from the data
+        | dict(flip=True, max_grad_norm=0.0, ema_decay=0.0, init_bs=16)  # no weight is set from the data
+        | dict(epsilon=1e-8 * 64 * 64 * 3),  # their loss is in nats per dimension, and ours per image
         (64, 64, 3),
     ),
     "tarflow": Preset(

@@ -1,57 +1,23 @@
-"""Models by name. The families fill the registry; a user's own is named as "module:function"."""
+"""Models by name: the built-in presets, and a user's own as "module:function"."""
 
-import dataclasses
-import importlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from flows.errors import FlowsError, unknown
+from flows.families.preset import Constructor, Preset
+
+# isort: split
+from flows.families import flowpp, glow, jet, realnvp, swift, tarflow
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.settings import find_function, flag
 
-Constructor = Callable[..., Any]
-
 DEFAULT_PRESET = "swift"
 MAX_DIMS = 2**24  # values per image: 2048 × 2048 × 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Preset:
-    """A flow constructor with its defaults. It may stand wherever a plain constructor does."""
-
-    construct: Constructor
-    summary: str = ""
-    settings: ModelSettings | None = None
-    """The model flags that it takes, with their defaults; the others are refused. None: it takes any."""
-    recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Defaults for the settings of `flows.train`."""
-    shape: tuple[int, int, int] | None = None
-    """The images that it was published for."""
-    earlier: tuple["Preset", ...] = ()
-    """What its name has meant before, oldest first. A spec without an `edition` is of the first."""
-
-    def edition(self, number: int | None) -> "Preset":
-        """That edition, or for None the newest."""
-        editions = (*self.earlier, self)
-        if self.earlier and number and number > len(editions):
-            raise FlowsError(f"there is no --edition {number}: this version knows {len(editions)}")
-        return editions[number - 1] if self.earlier and number else self
-
-    def __call__(self, spec: ModelSpec, **args: Any) -> Any:
-        return self.construct(spec, **args)
-
-
-_presets: dict[str, Preset] = {}
-
-
-def register(presets: Mapping[str, Preset]) -> None:
-    _presets.update(presets)
+FAMILIES = (flowpp, glow, jet, realnvp, swift, tarflow)
 
 
 def presets() -> Mapping[str, Preset]:
-    """The built-in models. The first call loads them, and with them TensorFlow."""
-    importlib.import_module("flows.families")
-    return _presets
+    """The built-in models."""
+    return {name: preset for family in FAMILIES for name, preset in family.PRESETS.items()}
 
 
 def find_preset(model: str | Constructor) -> Preset:
@@ -81,7 +47,7 @@ def resolve_spec(
     if preset and preset.earlier:
         preset = preset.edition(given.pop("edition", None))
     if preset and preset.settings:
-        defaults |= preset.settings.given()
+        defaults |= preset.defaults
         for setting in given.keys() - defaults.keys() - {"conditioner", "noise_std"}:  # the model says
             raise FlowsError(f"{flag(setting)} does not apply to {name}: leave it out")
     height, width, channels = map(int, shape)

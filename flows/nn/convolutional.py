@@ -10,7 +10,14 @@ from flows.nn.module import Module, Shape, constant
 
 @dataclasses.dataclass(frozen=True)
 class ConvStyle:
-    """A conditioner factory. With `residual`, RealNVP's weight-normed ResNet; without, Glow's network."""
+    """A conditioner factory. With `residual`, RealNVP's weight-normed ResNet; without, Glow's network.
+
+    The context's channels are appended to the input's.
+
+    >>> network = ready(ConvStyle(filters=8, blocks=1)((4, 4, 3), 6, None))
+    >>> tuple(network(tf.ones([1, 4, 4, 3])).shape)
+    (1, 4, 4, 6)
+    """
 
     filters: int
     blocks: int

@@ -44,6 +44,10 @@ class Linear(Module):
     With `weight_norm`, W = g V / ‖V‖ per output channel (Salimans and Kingma 2016). The init pass rescales
     and shifts the layer so that each output channel has mean 0 and deviation `scale`; a layer that is given
     its own `initializer` keeps those weights.
+
+    >>> layer = ready(Linear(2, 1, initializer=lambda rng, shape: np.ones(shape)))
+    >>> show(layer(tf.constant([[3.0, 4.0]])))
+    [7.0]
     """
 
     def __init__(
@@ -87,14 +91,19 @@ class Linear(Module):
 
 
 class LayerNorm(Module):
-    """g (x - mean) / √(variance + 1e-5) + b, over channels."""
+    """g (x - mean) / √(variance + epsilon) + b, with the mean and variance over channels (Ba et al. 2016).
 
-    def __init__(self, width: int) -> None:
+    >>> show(ready(LayerNorm(2))(tf.constant([[10.0, 14.0]])))
+    [-1.0, 1.0]
+    """
+
+    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
         super().__init__()
+        self.epsilon = epsilon
         self.gain = self.parameter("g", [width], constant(1))
         self.bias = self.parameter("b", [width], constant(0))
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         centred = x - tf.reduce_mean(x, -1, keepdims=True)
         variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
-        return centred * tf.math.rsqrt(variance + 1e-5) * self.gain.value + self.bias.value
+        return centred * tf.math.rsqrt(variance + self.epsilon) * self.gain.value + self.bias.value

@@ -68,6 +68,14 @@ def randomize(module: Module, seed: seeds.Seed, dtype: tf.DType) -> None:
         parameter.assign(tf.constant(np.asarray(value, dtype.as_numpy_dtype)))
 
 
+def value_inside(unit: Module, path: str) -> tf.Tensor:
+    """One parameter of a unit, read from outside it, where its weights are still one flat slice."""
+    parameter, weights = unit.parameters()[path], (scope.current().values or {}).get(unit)
+    if weights is None:
+        return parameter.value
+    return tf.reshape(tf.slice(weights, [Layout(unit).slices[path].start], [parameter.size]), parameter.shape)
+
+
 def bind(module: Module, weights: tf.Tensor) -> contextlib.AbstractContextManager[None]:
     """Run `module` on the flat vector `weights` inside this block.
 

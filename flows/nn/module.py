@@ -73,7 +73,17 @@ class Parameter:
 
 
 class Module:
-    """A tree of named parameters. The names, joined by "/", are the paths that key a checkpoint."""
+    """A tree of named parameters. The names, joined by "/", are the paths that key a checkpoint.
+
+    >>> class Scale(Module):
+    ...     def __init__(self, width):
+    ...         super().__init__()
+    ...         self.gain = self.parameter("gain", [width], lambda rng, shape: np.full(shape, 2.0))
+    ...     def __call__(self, x):
+    ...         return self.gain.value * x
+    >>> show(ready(Scale(2))(tf.constant([1.0, 3.0])))
+    [2.0, 6.0]
+    """
 
     is_unit = False  # whether the class has @reusable methods
 
@@ -86,10 +96,12 @@ class Module:
     def parameter(
         self, name: str, shape: Sequence[int], initializer: Initializer, outputs: int = -1
     ) -> Parameter:
+        """Declare a trainable tensor. `initializer(rng, shape)` gives its first value, as a NumPy array."""
         self.members[name] = parameter = Parameter(shape, initializer, outputs)
         return parameter
 
     def child(self, name: str, module: M) -> M:
+        """Register a layer. If `name` is empty, its members' paths lie directly under this module's."""
         if not isinstance(module, Module):
             raise FlowsError(
                 f"{name} of {type(self).__name__} is a {type(module).__name__}. {HOW_TO_DECLARE}"
@@ -103,7 +115,7 @@ class Module:
             yield name, member
             if isinstance(member, Module) and (into_units or not member.is_unit):
                 for path, below in member.walk(into_units):
-                    yield f"{name}/{path}", below
+                    yield f"{name}/{path}" if name else path, below
 
     def parameters(self) -> dict[str, Parameter]:
         return {path: member for path, member in self.walk() if isinstance(member, Parameter)}

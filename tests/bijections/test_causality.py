@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from flows.backend import tf
-from flows.families.swift import FirstNetwork, PixelNetwork
+from flows.families.swift import PixelNetwork, SimpleNetwork
 from flows.families.tarflow import TransformerAffine
 from flows.nn.layout import bind
 from flows.nn.views import WholeImages
@@ -14,13 +14,13 @@ def random_weights(module):
     return bind(module, tf.constant(0.2 * np.random.default_rng(0).standard_normal(module.size)))
 
 
-@pytest.mark.parametrize("edition", [PixelNetwork, FirstNetwork])
-def test_swift_mixtures_see_only_earlier_values(edition):
+@pytest.mark.parametrize("make_network", [PixelNetwork, SimpleNetwork])
+def test_swift_mixtures_see_only_earlier_values(make_network):
     """By changing each value in turn: autodiff would be blind, since the network reads integers."""
     shape, size = (6, 7, 3), 6 * 7 * 3
     images = np.tile(np.random.default_rng(1).integers(0, 200, size).astype(float), (size + 1, 1))
     images[1:] += 37 * np.eye(size)
-    network, pixels = edition(3, 256, 0, 32, 4, 2), tf.constant(images.reshape(-1, 3).T)
+    network, pixels = make_network(3, 256, 0, 32, 4, 2), tf.constant(images.reshape(-1, 3).T)
     with random_weights(network):
         summary = network.summarize(WholeImages(tf.zeros([size + 1, *shape])), network.colours(pixels), None)
         mixtures = [np.concatenate(network.mixture(summary, tf.unstack(pixels)[:c])) for c in range(3)]

@@ -9,11 +9,16 @@ import pytest
 
 import flows
 import flows.bijections
+import flows.nn
 from flows.backend import tf
 from flows.nn import scope
 from flows.nn.layout import randomize
 
-MODULES = [found.name for found in pkgutil.iter_modules(flows.bijections.__path__, "flows.bijections.")]
+MODULES = [
+    found.name
+    for package in (flows.bijections, flows.nn)
+    for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+] + ["flows.families.common", "flows.families.preset"]
 
 
 def run(bijection, rows):
@@ -24,17 +29,25 @@ def run(bijection, rows):
         return bijection.forward(tf.constant(image[None]))
 
 
+def ready(module):
+    randomize(module, 0, tf.float32)
+    return module
+
+
 def show(*values):
     print(*((np.ravel(value).astype(float).round(3) + 0).tolist() for value in tf.nest.flatten(values)))
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_examples_print_what_they_say(name):
-    names = {"flows": flows, "run": run, "show": show}
+    names = {"flows": flows, "np": np, "run": run, "ready": ready, "show": show}
     assert not doctest.testmod(importlib.import_module(name), extraglobs=names).failed
 
 
-def test_every_public_bijection_has_an_example():
+def test_every_public_class_has_an_example():
     public = [getattr(flows, name) for name in flows.__all__ if name != "Bijection"]
     ours = [kind for kind in public if getattr(kind, "__module__", "") in MODULES]
-    assert len(ours) > 15 and [kind for kind in ours if ">>>" not in kind.__doc__] == []
+    assert (
+        len(ours) > 15
+        and [kind for kind in ours if isinstance(kind, type) and ">>>" not in kind.__doc__] == []
+    )

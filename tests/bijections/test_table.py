@@ -36,7 +36,11 @@ TABLE = {
     "spline": (lambda: f.Coupling(GATED, f.Spline(5, bound=1.5)), PAIR, {}),
     "transformer": (lambda: TransformerAffine(128, 2), (2, 3, 2), {"perturbation": 0.02}),
     "pixels": (lambda: PixelAutoregressive(32, 16, 3, 2), (6, 9, 3), {"between": (0, 32), "tolerance": 1e-6}),
-    "pixels, edition 1": (lambda: PixelAutoregressive(8, 8, 1, 2, edition=1), (3, 5, 3), {"between": (0, 8)}),
+    "pixels, simple network": (
+        lambda: PixelAutoregressive(8, 8, 1, 2, simple=True),
+        (3, 5, 3),
+        {"between": (0, 8)},
+    ),
     "pixels, one column": (lambda: PixelAutoregressive(2, 8, 1, 1), (3, 1, 1), {"between": (0, 2)}),
     "conditional": (lambda: Conditional(PixelAutoregressive(4, 8, 1, 2)), PAIR, {"between": (0, 4)}),
 }

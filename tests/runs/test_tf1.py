@@ -30,7 +30,7 @@ def hint(preset):
 )
 def test_agrees_with_the_authors_program(preset, shared, tmp_path):
     expected = np.load(shared / "reference" / preset / "expected.npz")
-    flows.import_tf1(shared / "reference" / preset / "model-1000", tmp_path, hint(preset))
+    flows.import_checkpoint(shared / "reference" / preset / "model-1000", tmp_path, hint(preset))
     x, noise = (
         expected["image"],
         [expected[key] for key in ("dequant_noise", "augment_noise") if key in expected],
@@ -88,7 +88,7 @@ def save(prefix, arrays):
 @pytest.mark.parametrize("preset", PUBLISHED)
 def test_works_out_the_preset_and_its_sizes(preset, tmp_path):
     spec, _, arrays = variables(preset, **({"extra_dims": 1} if preset.startswith("vflow") else {}))
-    flows.import_tf1(save(tmp_path / "model-7", arrays), tmp_path / "out", hint(preset))
+    flows.import_checkpoint(save(tmp_path / "model-7", arrays), tmp_path / "out", hint(preset))
     stored = read_checkpoint(tmp_path / "out")
     assert (stored.spec, stored.step, set(stored.groups)) == (spec, 7, {"raw", "ema"})
 
@@ -97,9 +97,7 @@ def test_carries_adam_and_the_declared_data_version(tmp_path):
     _, names, arrays = variables("flowpp-cifar10", adam=True)
     arrays |= {"beta1_power": np.float32(0), "beta2_power": np.float32(0.999) ** 1235}
     prefix = save(tmp_path / "model-1300", arrays)
-    assert (
-        main(["import-tf1", f"{prefix}.index", "--out", str(tmp_path / "out"), "--data-version", "oord"]) == 0
-    )
+    assert main(["import", f"{prefix}.index", "--out", str(tmp_path / "out"), "--data-version", "oord"]) == 0
     stored = read_checkpoint(tmp_path / "out")
     assert stored.state["optimizer_steps"] == 1234 and stored.data["record"]["version"] == "van-den-oord"
     for group, end in SUFFIXES.items():
@@ -123,17 +121,17 @@ def test_what_does_not_fit_is_named(changes, model, message, tmp_path):
     arrays = variables("flowpp-imagenet64")[2] | changes
     prefix = save(tmp_path / "model-1", {name: array for name, array in arrays.items() if array is not None})
     with pytest.raises(flows.FlowsError, match=message):
-        flows.import_tf1(prefix, tmp_path / "out", model)
+        flows.import_checkpoint(prefix, tmp_path / "out", model)
     assert not (tmp_path / "out").exists()
 
 
 def test_cut_off_files_and_a_used_folder_are_refused(tmp_path):
     prefix = save(tmp_path / "model-1", variables("flowpp-cifar10")[2])
-    flows.import_tf1(prefix, tmp_path / "out")
+    flows.import_checkpoint(prefix, tmp_path / "out")
     with pytest.raises(flows.FlowsError, match="already holds"):
-        flows.import_tf1(prefix, tmp_path / "out")
+        flows.import_checkpoint(prefix, tmp_path / "out")
     for suffix in (".data-00000-of-00001", ".index"):
         path = tmp_path / f"model-1{suffix}"
         path.write_bytes(path.read_bytes()[:1000])
         with pytest.raises(flows.FlowsError, match="damaged"):
-            flows.import_tf1(prefix, tmp_path / "other")
+            flows.import_checkpoint(prefix, tmp_path / "other")

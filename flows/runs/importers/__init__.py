@@ -1,4 +1,4 @@
-"""Checkpoints of the programs that the published models came with: Flow++, VFlow, Glow and TarFlow."""
+"""Checkpoints of the programs that the published models came with: Flow++, VFlow, Glow, TarFlow and Jet."""
 
 import re
 from pathlib import Path
@@ -11,13 +11,13 @@ from flows.gate import Output, guard
 from flows.models.registry import presets
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.runs.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from flows.runs.importers import flowpp, glow, tarflow
+from flows.runs.importers import flowpp, glow, jet, tarflow
 from flows.runs.importers.pth import open_pth
-from flows.runs.importers.variables import Given, Variables, open_saver
+from flows.runs.importers.variables import Given, Variables, open_npz, open_saver
 from flows.runs.layout import Run
 from flows.settings import Count, convert, flag
 
-FAMILIES = (flowpp, glow, tarflow)
+FAMILIES = (flowpp, glow, jet, tarflow)
 
 
 def import_checkpoint(
@@ -32,7 +32,7 @@ def import_checkpoint(
     noise_std: float | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Convert a .pth file, or a TensorFlow 1 checkpoint such as model-1000, into the folder `out`.
+    """Convert a .pth or .npz file, or a TensorFlow 1 checkpoint such as model-1000, into the folder `out`.
 
     The family and its sizes are read from the tensors. `model` (a preset), `size`, `bits`, `noise_std` and
     `step` supply what the file does not say, and an error names those that are needed. Returns the new file.
@@ -43,16 +43,19 @@ def import_checkpoint(
     sides, step = None if size is None else parse_size(size), convert("--step", step, Count | None)
     given = Given(source.name, model, sides, stated.bits, stated.noise_std, step)
     data = declared_identity(data_version) if data_version else None
+    open_file = (
+        open_saver if not source.is_file() else open_npz if source.suffix.lower() == ".npz" else open_pth
+    )
     earlier = _earlier_imports(Run(out), overwrite)
     try:
-        with open_pth(source) if source.is_file() else open_saver(source) as variables:
+        with open_file(source) as variables:
             checkpoint = _convert(variables, given)
         _require_agreement(checkpoint.spec, given)
     except FlowsError as error:
         raise FlowsError(f"cannot import {source}: {error}") from error
     checkpoint.data, path = data, Run(out).checkpoint(checkpoint.step)
     room = sum(array.nbytes for group in checkpoint.tensors.values() for array in group.values())
-    guard([Output("--out", path, _is_import, room)], [source])
+    guard([Output("--out", path, size=room, is_repeat=path in earlier)], [source])
     write_checkpoint(path, checkpoint)
     for stale in set(earlier) - {path}:
         with file_errors("remove", stale):
@@ -60,20 +63,17 @@ def import_checkpoint(
     return path
 
 
-import_tf1 = import_checkpoint
-
-
 def _find(path: Path) -> Path:
     """The file or the prefix: from itself, from one of its files, or from a folder that holds only it."""
     if path.is_dir():
-        found = sorted([*path.glob("*.index"), *path.glob("*.pth")])
+        found = sorted([*path.glob("*.index"), *path.glob("*.pth")]) or sorted(path.glob("*.npz"))
         if len(found) != 1:
             raise FlowsError(f"{path} holds {len(found)} checkpoints: name one, as in model-1000 or NAME.pth")
         path = found[0]
     prefix = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
     if not prefix.is_file() and not Path(f"{prefix}.index").is_file():
         raise FlowsError(
-            f"neither {prefix} nor {prefix}.index exists: give a .pth file, or a prefix such as model-1000"
+            f"neither {prefix} nor {prefix}.index exists: give a .pth, an .npz, or a prefix like model-1000"
         )
     return prefix.absolute()
 
@@ -98,7 +98,7 @@ def _convert(variables: Variables, given: Given) -> Checkpoint:
         if variables.matching(family.MARK):
             return family.convert(variables, given)
     some = ", ".join(sorted(variables.shapes)[:3]) or "none"
-    raise FlowsError(f"it is not from the Flow++, VFlow, Glow or TarFlow programs (its tensors: {some})")
+    raise FlowsError(f"it is not from the Flow++, VFlow, Glow, TarFlow or Jet programs (its tensors: {some})")
 
 
 def _require_agreement(spec: ModelSpec, given: Given) -> None:

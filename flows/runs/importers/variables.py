@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import re
+import zipfile
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,6 +80,23 @@ def open_saver(prefix: Path) -> Iterator[Variables]:
         yield Variables(shapes, reader.get_tensor)
     except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
         raise damaged(getattr(error, "message", error)) from error
+
+
+@contextlib.contextmanager
+def open_npz(path: Path) -> Iterator[Variables]:
+    """The arrays of a big_vision checkpoint. Where it holds a whole training state, those under params/."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            prefix = "params/" if any(name.startswith("params/") for name in archive.files) else ""
+            arrays = {
+                name.removeprefix(prefix): archive[name] for name in archive.files if name.startswith(prefix)
+            }
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise damaged(error) from error
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
+            raise FlowsError(f"{name} is not an array of float16, float32 or float64")
+    yield Variables({name: array.shape for name, array in arrays.items()}, arrays.__getitem__)
 
 
 def damaged(cause: object) -> FlowsError:
