@@ -139,14 +139,20 @@ class Likelihood(WeightedGraphs):
         costs = np.empty(x.shape)
         if self._works_in_bands:
             for row in range(len(x)):
-                np.concatenate(list(self._log_masses_in_bands(x[row], condition[row])), out=costs[row])
+                top = 0
+                for band in self.value_costs_in_bands(x[row], condition[row]):
+                    costs[row, top : top + len(band)], top = band, top + len(band)
         elif len(x):
             graph, weights = self._masses_graph, self.weights
-            costs[:] = self._map(lambda rows: [graph(weights, x[rows], condition[rows])], len(x))[0]
-        if not np.isfinite(costs).all():
-            raise FlowsError(f"the bits per pixel are not finite: {self.why_not_finite()}")
-        costs /= -sums.BIT
+            costs[:] = self._bits(
+                self._map(lambda rows: [graph(weights, x[rows], condition[rows])], len(x))[0]
+            )
         return costs
+
+    def _bits(self, log_masses: np.ndarray) -> np.ndarray:
+        if not np.isfinite(log_masses).all():
+            raise FlowsError(f"the bits per pixel are not finite: {self.why_not_finite()}")
+        return log_masses.astype(np.float64) / -sums.BIT
 
     @functools.cached_property
     def _masses_graph(self) -> Graph:
@@ -158,6 +164,12 @@ class Likelihood(WeightedGraphs):
     def _works_in_bands(self) -> bool:
         is_large = self.shape[0] * self.shape[1] > WHOLE_PIXELS
         return is_large and self.has_factors and hasattr(self.parts.flow, "log_masses_in_bands")
+
+    def value_costs_in_bands(self, x: np.ndarray, condition: np.ndarray) -> Iterator[np.ndarray]:
+        """`value_costs` of one image [H, W, C], from top to bottom. A small image is one band."""
+        if self._works_in_bands:
+            return map(self._bits, self._log_masses_in_bands(x, condition))
+        return iter(self.value_costs(x[None], condition[None]))
 
     def _log_masses_in_bands(self, levels: np.ndarray, condition: np.ndarray) -> Iterator[np.ndarray]:
         """`log_masses` of one image, some rows at a time, so that memory does not grow with its height."""

@@ -157,6 +157,12 @@ class Model(Likelihood, Sampling):
         costs = [model.value_costs(x, given) for model, x, given in batches]
         return costs[0] if is_one_array(images) else [image for batch in costs for image in batch]
 
+    def bits_in_bands(self, image: np.ndarray, condition: Any = None) -> Iterator[np.ndarray]:
+        """`bits_per_pixel` of one image [H, W, C], some rows at a time, so that it is never held whole."""
+        self.require_factors("bits_per_pixel")
+        ((model, x, given),) = self._batches(np.asarray(image)[None], None, None, condition)
+        return model.value_costs_in_bands(x[0], given[0])
+
     def _batches(
         self, images: Any, pixel_range: PixelRange | None, labels: Any, condition: Any
     ) -> Iterator[tuple["Model", np.ndarray, np.ndarray]]:

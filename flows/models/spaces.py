@@ -257,9 +257,17 @@ class RealValues(Space):
         return ~np.all(np.abs(values) <= np.finfo(np.float32).max, axis=(1, 2, 3))
 
     def pictures(self, x: np.ndarray) -> np.ndarray:
-        """Black and white are 3 deviations from the mean. Of two channels it shows one, of more three."""
-        standard = ((np.asarray(x, np.float64) - self.mean) / self.std)[..., : 3 if x.shape[-1] >= 3 else 1]
-        return np.clip(128 + standard * 128 / 3, 0, 255).astype(np.uint8)
+        """Black and white are 3 deviations from the mean. Three channels are colours, others grey tiles."""
+        standard = (np.asarray(x, np.float64) - self.mean) / self.std
+        pixels = np.clip(128 + standard * 128 / 3, 0, 255).astype(np.uint8)
+        count, height, width, channels = pixels.shape
+        if channels == 3:
+            return pixels
+        across = channels if channels <= 3 else math.ceil(math.sqrt(channels))
+        down = math.ceil(channels / across)
+        tiles = np.pad(pixels, [(0, 0)] * 3 + [(0, down * across - channels)])
+        tiles = tiles.reshape(count, height, width, down, across).transpose(0, 3, 1, 4, 2)
+        return tiles.reshape(count, down * height, across * width, 1)
 
     def spread(self, fractions: np.ndarray) -> np.ndarray:
         return self.mean + 4 * (fractions - 0.5) * self.std

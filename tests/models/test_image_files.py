@@ -14,10 +14,16 @@ from tests.helpers import smooth_images
 IMAGES = [smooth_images(1, (*size, 3), seed)[0] for seed, size in enumerate([(6, 4), (4, 4), (4, 4), (6, 4)])]
 
 
+def uncompiled(spec, *, simple_network=False):
+    parts = swift.construct(spec)
+    parts.xla = "none"
+    return parts
+
+
 @pytest.fixture(scope="module")
 def model():
     settings = ModelSettings(filters=8, blocks=1, components=2)
-    model = Model(Code().describe("swift", (4, 4, 3), settings, classes=4))
+    model = Model(Code().describe("swift", (4, 4, 3), settings, classes=4), Code(uncompiled, check=False))
     model.initialize(smooth_images(8, model.shape), labels=np.arange(8) % 4)
     model.set_weights(model.weights + np.random.default_rng(0).normal(0, 0.05, model.layout.size))
     return model
@@ -51,7 +57,7 @@ def test_bands_give_what_the_whole_image_does(model, monkeypatch):
     monkeypatch.setattr(swift, "BAND_PIXELS", 16)
     np.testing.assert_allclose(model.bits_per_pixel(images, labels), whole[0], atol=1e-3)
     np.testing.assert_allclose(model.bits_per_dim(images, labels=labels), whole[1], rtol=1e-5)
-    assert "_band_graph" in vars(model.at_size(6, 4))
+    assert [len(band) for band in model.bits_in_bands(images[0], 1)] == [4, 2]
 
 
 def test_a_size_that_can_only_be_scored_is_not_sampled(model):

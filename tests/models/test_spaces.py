@@ -12,6 +12,7 @@ from flows import FlowsError, Model, ModelSpec
 from flows.backend import tf
 from flows.data.store import ImageSet
 from flows.models.code import Code
+from flows.models.spaces import RealValues
 from flows.models.spec import ModelSettings, fit_spec
 
 NOISE = np.random.default_rng(0).standard_normal((64, 2, 2, 2))
@@ -46,7 +47,12 @@ def test_samples_and_latents_are_in_the_units_of_the_data():
     )
     np.testing.assert_allclose(model.encode(x), ((x - mean) / std).reshape(64, -1), atol=1e-6)
     np.testing.assert_allclose(model.decode(model.encode(x)), x, rtol=1e-6)
-    assert model.space.pictures(samples).shape == (5, 2, 2, 1)
+
+
+def test_pictures_show_every_channel():
+    x = np.arange(-2.0, 3) * np.ones((1, 1, 2, 5))
+    tiles = RealValues().pictures(x)[0, ..., 0]
+    assert tiles.tolist() == [[42, 42, 85, 85, 128, 128], [170, 170, 213, 213, 0, 0]]
 
 
 def test_with_extra_channels_more_draws_tighten_the_bound_towards_the_density():
