@@ -1,7 +1,8 @@
-"""A short test of a cluster: what each rank has, and whether its device and the engine compute rightly."""
+"""A short test of a cluster: what each rank has, and whether its device and the engine are correct."""
 
 import dataclasses
 import functools
+import itertools
 import socket
 import statistics
 import time
@@ -11,6 +12,7 @@ import numpy as np
 
 from flows.backend import tf
 from flows.distributed import launcher
+from flows.distributed.gpus import find_gpus
 from flows.distributed.group import Group
 from flows.errors import FlowsError
 from flows.families import flowpp
@@ -39,8 +41,13 @@ def self_test(group: Group, megabytes: float, model: bool = True) -> Iterator[tu
     except FlowsError as error:
         yield "MPI library", f"none; one process works without, but {error}"
 
-    for rank, place in enumerate(group.allgather(f"{socket.gethostname()}: {group.device}")):
+    host = socket.gethostname()
+    for rank, place in enumerate(group.allgather(f"{host}: {group.device}")):
         yield f"rank {rank}", place
+    gpus = [(host, str(gpu)) for gpu in find_gpus()]
+    # Ranks of one host may each see all of its GPUs, or each its own.
+    for name, gpu in dict.fromkeys(itertools.chain(*group.allgather(gpus))):
+        yield f"GPUs of {name}", gpu
     if model:
         differences = group.allgather(differences_from_cpu())
         for rank, (log_w, gradient) in enumerate(differences):

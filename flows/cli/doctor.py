@@ -17,13 +17,22 @@ class Doctor(Checked):
     """Size of the buffer to sum over ranks. A training step sums 4 bytes per parameter."""
     model: bool = True
     """Compare a small model's log w and gradient on each rank's device with the CPU's."""
+    benchmark: bool = False
+    """After the tests, time a preset's training step in each precision, and print a table to share."""
+    preset: str | None = None
+    """The preset for --benchmark. Default: flowpp-cifar10 on a GPU, and swift on a CPU."""
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
 
     def execute(self) -> int:
         with job(self.cluster) as group:
             from flows.doctor import self_test
+            from flows.doctor_benchmark import benchmark
 
             for topic, finding in self_test(group, self.megabytes, self.model):
                 if group.is_chief:
                     print(f"{topic:<18} {finding}", flush=True)
+            if self.benchmark or self.preset:
+                table = benchmark(group, self.preset)
+                if group.is_chief:
+                    print(f"\n{table}")
         return 0

@@ -1,9 +1,7 @@
 """Giving each rank its GPU or its share of the cores, and starting the engine that suits them."""
 
-import contextlib
 import logging
 import os
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,6 +10,7 @@ from flows import backend
 from flows.backend import tf
 from flows.distributed import engines
 from flows.distributed.engine import Engine
+from flows.distributed.gpus import Gpu, nvidia_smi
 from flows.distributed.group import ClusterOptions, Group
 from flows.errors import FlowsError
 from flows.machine import cores, has_gpu_driver
@@ -99,8 +98,8 @@ def take_devices(local_rank: int) -> RankDevices:
     if not backend.on_gpu():
         if allowed not in ("", "-1") and not tf.config.list_physical_devices("GPU") and has_gpu_driver():
             log.warning(
-                "this host has a GPU driver, but TensorFlow finds no GPU, so the CPU does the work: for "
-                "NVIDIA's, run pip install '.[cuda]'; TF_CPP_MIN_LOG_LEVEL=0 shows what is missing"
+                "this host has a GPU driver, but TensorFlow finds no GPU, so the CPU does the work: "
+                "`flows doctor` names the install that fits, and TF_CPP_MIN_LOG_LEVEL=0 shows what is missing"
             )
         return RankDevices(cores())
     gpus = tf.config.get_visible_devices("GPU")
@@ -110,14 +109,12 @@ def take_devices(local_rank: int) -> RankDevices:
         tf.config.experimental.set_memory_growth(gpu, True)
     except RuntimeError:  # the caller has used TensorFlow already, which fixes the devices
         gpu = gpus[0]
-    model = tf.config.experimental.get_device_details(gpu).get("device_name", "unknown model")
+    details = Gpu.of(gpu)
+    if mismatch := details.mismatch():
+        log.warning("%s", mismatch)
     # Under a scheduler each rank's GPU may be number 0; then the driver's list of UUIDs tells them apart.
-    listing = ""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
-    return RankDevices(
-        cores(), f"GPU {gpu.name.rsplit(':', 1)[1]} ({model})", f"{gpu.name} {allowed} {listing}"
-    )
+    key = f"{gpu.name} {allowed} {nvidia_smi('-L')}"
+    return RankDevices(cores(), f"GPU {gpu.name.rsplit(':', 1)[1]} ({details.model})", key)
 
 
 def _tensorflow_started() -> bool:

@@ -1,4 +1,4 @@
-"""A second copy of a run's checkpoints, made in the background. Its failures only warn."""
+"""A second copy of a run's checkpoints, made in the background. A copy that fails only warns."""
 
 import contextlib
 import logging
@@ -18,14 +18,21 @@ class Mirror:
     """`place` is any `tf.io.gfile` path. It comes to hold `checkpoints/`, as a run folder does."""
 
     def __init__(self, place: str) -> None:
+        scheme, is_url, _ = place.partition("://")
+        if is_url and scheme not in (known := tf.io.gfile.get_registered_schemes()):
+            raise FlowsError(
+                f"--mirror {place}: TensorFlow cannot open {scheme}:// here, only folders and "
+                f"{', '.join(f'{name}://' for name in sorted(known) if name)}. "
+                "Mount the storage as a folder, and give that"
+            )
         self._place = place
         self._folder = f"{place.rstrip('/')}/checkpoints"
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="flows-mirror")
 
     def require_own(self, run_id: str, newest: str | None) -> None:
-        """Refuse a place that holds what this run did not put there. `newest` names its last checkpoint.
+        """Refuse a mirror that holds another run's checkpoints, or later ones of this run than `newest`.
 
-        It may be the only copy of something. A place that cannot be read is left to `copy` to warn of.
+        They may be the only copies. If the mirror cannot be read now, `copy` will warn of that.
         """
         with contextlib.suppress(tf.errors.OpError, OSError):
             if tf.io.gfile.exists(f"{self._place}/config.json"):

@@ -1,0 +1,63 @@
+"""This host's NVIDIA GPUs, and the install that suits each."""
+
+import contextlib
+import importlib.metadata
+import re
+import subprocess
+from dataclasses import dataclass
+
+from flows.backend import tf
+
+# cuDNN 9.11 dropped all GPUs before Turing, such as the V100 (7.0) and the P100 (6.0).
+_TURING, _FIRST_CUDNN_FROM_TURING = (7, 5), (9, 11)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU's model and compute capability. AMD's have no capability."""
+
+    model: str
+    capability: tuple[int, ...] | None
+
+    @staticmethod
+    def of(device: tf.config.PhysicalDevice) -> "Gpu":
+        details = tf.config.experimental.get_device_details(device)
+        return Gpu(details.get("device_name", "unknown model"), details.get("compute_capability"))
+
+    @property
+    def is_old(self) -> bool:
+        return self.capability is not None and self.capability < _TURING
+
+    @property
+    def install(self) -> str:
+        return f"pip install '.[{'cuda-legacy' if self.is_old else 'cuda'}]'"
+
+    def mismatch(self) -> str | None:
+        """Why the cuDNN that pip has installed cannot run on this GPU; None if it can, or there is none."""
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version("nvidia-cudnn-cu12")
+            if self.is_old and tuple(map(int, version.split(".")[:2])) >= _FIRST_CUDNN_FROM_TURING:
+                return f"the installed cuDNN {version} does not support the {self.model}: run {self.install}"
+        return None
+
+    def __str__(self) -> str:
+        if self.capability is None:
+            return self.model
+        advice = self.mismatch() or f"the install that fits it is {self.install}"
+        return f"{self.model}, compute capability {'.'.join(map(str, self.capability))}; {advice}"
+
+
+def find_gpus() -> list[Gpu]:
+    """Those that TensorFlow finds. If it finds none, as when CUDA's libraries are missing, the driver's."""
+    if devices := tf.config.list_physical_devices("GPU"):
+        return [Gpu.of(device) for device in devices]
+    listing = nvidia_smi("--query-gpu=name,compute_cap", "--format=csv,noheader")
+    found = re.findall(r"^(.+), (\d+)\.(\d+)$", listing, re.MULTILINE)
+    return [Gpu(model, (int(major), int(minor))) for model, major, minor in found]
+
+
+def nvidia_smi(*arguments: str) -> str:
+    """What NVIDIA's tool prints; nothing if it is absent."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    return ""
