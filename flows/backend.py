@@ -53,6 +53,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 with _silenced(), _without_keras():
     import tensorflow as tf
+    from tensorflow.python.client import pywrap_tf_session
+    from tensorflow.python.eager.context import context
+    from tensorflow.python.framework.config import is_op_determinism_enabled
 
     tf.get_logger().setLevel("ERROR")
 
@@ -65,6 +68,31 @@ if tf.__version__.startswith("2.22.") and not machine.has_gpu_driver():
     if _tuned not in _given:
         os.environ["XLA_FLAGS"] = f"{_tuned} {_given}".strip()
 
+XLA_STORE = "ram://flows-xla"
+"""Where TensorFlow looks for compiled programs and puts new ones: see `flows.cache`."""
+
+
+def _store_programs() -> bool:
+    """Point TensorFlow at XLA_STORE, unless the user has turned the cache off or set up TensorFlow's own.
+
+    Old versions fail to compile a program that they cannot store. The flag is read once, and then taken out
+    of the environment, so that child processes decide for themselves.
+    """
+    given, flag = os.environ.get("TF_XLA_FLAGS", ""), "--tf_xla_persistent_cache_directory"
+    version = tuple(map(int, tf.__version__.split(".")[:2]))
+    if version < (2, 22) or flag in given or os.environ.get("FLOWS_CACHE", "").lower() in ("off", "0"):
+        return False
+    if given and not given.lstrip().startswith("--"):  # it names a file of flags
+        return False
+    os.environ["TF_XLA_FLAGS"] = f"{given} {flag}={XLA_STORE}".strip()
+    pywrap_tf_session.TF_GetXlaConstantFoldingDisabled()  # makes it read the flags
+    os.environ["TF_XLA_FLAGS"] = given
+    if not given:
+        del os.environ["TF_XLA_FLAGS"]
+    return True
+
+
+stores_programs = _store_programs()
 _workers: int | None = None
 
 
@@ -101,6 +129,20 @@ def default_precision(recipe: str | None = None, has_own_maps: bool = False) -> 
     return (recipe or "tf32") if details.get("compute_capability", (0, 0)) >= (8, 0) else "float32"
 
 
+def compile_modes() -> tuple[bool, bool, int]:
+    """The switches that change what XLA makes of a program: TF32, deterministic ops, and the threads."""
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or len(machine.cores())
+    return uses_tf32(), is_op_determinism_enabled(), threads
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a device ran out of memory. XLA's autotuner and cuDNN report that as internal errors."""
+    if isinstance(error, tf.errors.ResourceExhaustedError):
+        return True
+    signs = ("out of memory", "out_of_memory", "resource_exhausted", "alloc_failed", "failed to allocate")
+    return isinstance(error, tf.errors.OpError) and any(sign in error.message.lower() for sign in signs)
+
+
 def uses_tf32() -> bool:
     return on_gpu() and tf.config.experimental.tensor_float_32_execution_enabled()
 
@@ -127,9 +169,7 @@ def as_traced() -> Iterator[None]:
     variables, which collide when two threads run one graph. A sum starts from whichever input's buffer is
     free, so with the default executor its rounding would depend on timing, and a run would not repeat.
     """
-    from tensorflow.python.eager.context import context  # the public switch is for the whole process
-
-    before = context().function_call_options
+    before = context().function_call_options  # the public switch is for the whole process
     config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     executor = None if on_gpu() else "SINGLE_THREADED_EXECUTOR"
@@ -161,8 +201,6 @@ def free_bytes() -> int:
 
 @functools.cache
 def _limit_bytes() -> int:
-    from tensorflow.python.eager.context import context
-
     with tf.compat.v1.Session(graph=tf.Graph(), config=context().config) as session:  # nothing else tells
         return next(d.memory_limit_bytes for d in session.list_devices() if d.device_type == "GPU")
 

@@ -1,7 +1,9 @@
 """What this process may compute on, found without TensorFlow."""
 
 import contextlib
+import importlib.metadata
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -29,6 +31,23 @@ def free_memory(root: Path = Path("/")) -> int:
                     use = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                     free.append(int((folder / limit).read_text()) - int(use[held]))
     return max(0, min(free))
+
+
+def processor() -> list[str]:
+    """The CPU's model and instruction sets: code that is compiled for one CPU may not run on another."""
+    described = Path("/proc/cpuinfo")
+    if not described.exists():
+        return [platform.platform(), platform.node()]
+    first = described.read_text().split("\n\n")[0].splitlines()
+    return [line for line in first if line.startswith(("model", "flags", "Features", "CPU", "cpu family"))]
+
+
+def gpu_software() -> list[str]:
+    """The versions of NVIDIA's driver and of its libraries in this environment."""
+    driver = Path("/proc/driver/nvidia/version")
+    packages = [f"{found.name} {found.version}" for found in importlib.metadata.distributions()]
+    libraries = sorted(package for package in packages if package.startswith("nvidia"))
+    return libraries + ([driver.read_text()] if driver.exists() else [])
 
 
 def has_gpu_driver() -> bool:

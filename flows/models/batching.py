@@ -11,6 +11,7 @@ import numpy as np
 
 from flows import backend
 from flows.backend import as_traced, parallel_map, tf
+from flows.cache import CachedFunction
 from flows.errors import FlowsError
 from flows.nn.memory import peak_bytes
 
@@ -35,7 +36,11 @@ class Graph:
     def peak_bytes(self, *specs: tf.TensorSpec) -> int:
         """The memory that a call with such arguments needs at least."""
         with as_traced(), backend.tf32(self._tf32):
-            return peak_bytes(self._for(specs).graph)
+            return peak_bytes(self._for(specs).traced.graph)
+
+    def traced_for(self, *tensors: Any) -> CachedFunction:
+        with as_traced(), backend.tf32(self._tf32):
+            return self._for(tensors)
 
     def _for(self, tensors: Sequence[Any]) -> Any:
         key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
@@ -49,7 +54,7 @@ class Graph:
         traced = self._function.get_concrete_function(*tensors)
         if backend.on_gpu() and not self._is_one_program and peak_bytes(traced.graph) > backend.free_bytes():
             raise tf.errors.ResourceExhaustedError(None, None, "its results alone exceed the free memory")
-        return traced
+        return CachedFunction(traced)
 
 
 def fitting(run: Callable[[int], T], size: int) -> tuple[T, int]:

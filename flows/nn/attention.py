@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flows.backend import parallel_map, tf
+from flows.cache import CachedFunction
 from flows.errors import FlowsError
 from flows.nn import scope
 from flows.nn.products import compiling, narrowed, transposed
@@ -29,13 +30,14 @@ def attend(qkv: tf.Tensor, heads: int, causal: bool = False) -> tf.Tensor:
     form = plain_attention if scope.current().plain else fast_attention
     if scope.initializing():  # a whole init batch of T × T scores would not fit in memory
         size = math.gcd(qkv.shape[0], max(1, INIT_SCORES // (heads * qkv.shape[1] ** 2)))
-        return tf.concat(parallel_map(_program(form, heads, causal), tf.split(qkv, qkv.shape[0] // size)), 0)
+        program = _program(form, heads, causal, tf.TensorSpec([size, *qkv.shape[1:]], qkv.dtype))
+        return tf.concat(parallel_map(program, tf.split(qkv, qkv.shape[0] // size)), 0)
     return form(qkv, heads, causal)
 
 
 @functools.cache
-def _program(form: Callable[..., tf.Tensor], heads: int, causal: bool) -> Callable[[tf.Tensor], tf.Tensor]:
-    return compiled(lambda qkv: form(qkv, heads, causal))
+def _program(form: Callable[..., tf.Tensor], heads: int, causal: bool, spec: tf.TensorSpec) -> CachedFunction:
+    return CachedFunction(compiled(lambda qkv: form(qkv, heads, causal)).get_concrete_function(spec))
 
 
 def plain_attention(qkv: tf.Tensor, heads: int, causal: bool) -> tf.Tensor:
