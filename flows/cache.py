@@ -86,14 +86,15 @@ def is_program(function: Any) -> bool:
 
 
 def _named_by_content(traced: Any) -> tuple[str, dict[str, Any]]:
-    """Copies of a function and of all that it calls, each named by a hash. Returns its name, and the copies."""
+    """The function's new name, and copies of it and of all that it calls, each named by a hash."""
     originals = {f.name.decode(): f.cached_definition for f in traced.graph._functions.values()}
+    originals[traced.name.decode()] = traced.function_def
     modes = repr(backend.compile_modes()).encode()
     renamed: dict[str, Any] = {}
 
     @functools.cache
     def rename(name: str) -> str:
-        original = originals[name] if name in originals else traced.function_def
+        original = originals[name]
         function = type(original)()
         function.CopyFrom(original)
         function.signature.name = ""
@@ -146,7 +147,7 @@ def _target() -> str:
 
 
 def _load(program: str) -> set[str]:
-    """Hand TensorFlow a program's entries, if its file is there and the checksums hold. Returns their names."""
+    """Hand TensorFlow the entries in a program's file, if their checksums hold. Returns their names."""
     if not (root := folder()):
         return set()
     path = root / f"{program}.zip"
