@@ -117,9 +117,7 @@ class Sampling(WeightedGraphs):
             raise FlowsError(f"--attention-temperature must be above 0, not {temperature}")
         if guidance and not self._is_guided:
             raise FlowsError(f"--guidance is defined for TarFlow, and does not apply to {self.spec.name}")
-        if guidance and self.conditioning.is_required:
-            raise FlowsError("--guidance needs a pass with no label, which a model with --condition lacks")
-        if guidance and not has_labels and temperature == 1:
+        if guidance and not (has_labels and self.spec.classes) and temperature == 1:
             raise FlowsError("--guidance needs a --label, or an --attention-temperature other than 1")
         if temperature != 1 and not guidance:
             raise FlowsError("--attention-temperature acts through --guidance: give that too")
