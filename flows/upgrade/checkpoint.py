@@ -35,4 +35,7 @@ def upgrade_checkpoint(metadata: Json) -> Json:
 
 def upgrade_spec(spec: Json) -> Json:
     """A model's description, from a checkpoint or from a run's config. Today's form is returned as it is."""
-    return {"bits": 8} | spec
+    args = spec.get("model_args", {})
+    if spec.get("name") == "swift" and "simple_network" not in args:
+        spec = spec | {"model_args": args | {"simple_network": spec.get("edition", 1) == 1}}
+    return {"bits": 8} | spec | ({"edition": 2} if spec.get("name") == "swift" else {})
