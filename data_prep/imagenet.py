@@ -9,8 +9,8 @@ from typing import Literal
 
 import tyro
 
-from flows.data.versions import COUNTS
 from flows.ingest.published import make_splits
+from flows.ingest.versions import COUNTS
 
 
 def main(

@@ -10,22 +10,22 @@ from pathlib import Path
 
 import tyro
 
-from flows.data.options import PrepareOptions
+from flows.ingest.options import PrepareOptions
 
 
 @dataclass(frozen=True)
 class Prepare:
-    """Turn images into the uint8 .npy file that train and evaluate read, with a record of their origin.
+    """Turn images into the uint8 .npy files that train and evaluate read, with a record of their origin.
 
-    Sources are recognised by content: image files and folders; tar, zip, gzip, bzip2 and xz; Chrabaszcz's
-    and CIFAR's pickles; CIFAR binary; idx; TFRecords of Glow and TensorFlow Datasets; Hugging Face parquet;
-    LMDB; npy, npz, HDF5 and MATLAB arrays.
+    Sources are recognised by content: image files and folders; tar, zip, gzip, bzip2 and xz; CIFAR's and
+    ImageNet's batches; MNIST's idx; TFRecords; Hugging Face parquet; LMDB; npy, npz, HDF5 and MATLAB arrays;
+    CSV with a row of pixels for each image.
     """
 
     sources: tyro.conf.Positional[list[Path]]
     """Folders, archives or files."""
     out: Path
-    """The file to write. `flows train --data DIR` looks for DIR/train_HxW.npy and DIR/valid_HxW.npy."""
+    """A folder, which gets every split (train_HxW.npy, valid_HxW.npy), or one .npy file."""
     options: PrepareOptions
 
     def execute(self) -> int:

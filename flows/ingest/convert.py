@@ -1,4 +1,4 @@
-"""Decoding and resizing pieces in batches, on several cores.
+"""Decoding, cropping and resizing in batches, on several cores.
 
 Threads are enough, since decoders release the interpreter's lock; and unlike processes they add no memory
 of their own and cannot be left behind.
@@ -6,11 +6,12 @@ of their own and cannot be left behind.
 
 import collections
 import io
-import itertools
+import random
 import sys
+import zlib
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -18,54 +19,56 @@ import numpy as np
 from flows.data.options import MAX_SIDE, Size, parse_size, show_shape
 from flows.errors import FlowsError
 from flows.ingest.decode import decode, is_tiff
-from flows.ingest.entry import BLOCK_BYTES, Piece, Place, Request, rows_per_block
+from flows.ingest.decoded import BrokenImage, Decoded, Quantizer, memory_errors
+from flows.ingest.entry import BLOCK_BYTES, Chunk, Found, ReadContext, rows_per_block
 from flows.ingest.names import printable
-from flows.ingest.picture import BrokenImage, Picture, Ranges
 from flows.ingest.tiff import read_tiff
 from flows.machine import cores
 
-RESIZING = "centre crop, then area resize"
 MAX_THREADS = 8  # more would only wait for the one thread that reads
-_MAX_PIECES = 512
-
-Found = tuple[Place, Piece]
+_MAX_CHUNKS = 512
 
 
-@dataclass
-class Batch:
-    """The outcome of some pieces of one part."""
+class Outcome(NamedTuple):
+    """What became of one chunk."""
 
-    found: list[Found]
-    images: np.ndarray | None = None  # [n, H, W, C], with one channel if all are grey
-    runs: list[tuple[Place, Piece, int]] = field(default_factory=list)  # with counts, covering `images`
-    ranges: Ranges = field(default_factory=Ranges)
-    resized: int = 0
-    enlarged: int = 0
-    broken: list[str] = field(default_factory=list)
+    found: Found
+    images: int = 0
+    size: Size = (0, 0)  # before resizing
+    problem: str | None = None  # why it was skipped
+
+
+class Converted(NamedTuple):
+    outcomes: list[Outcome]
+    images: np.ndarray | None  # [n, H, W, C] of all outcomes in turn, with one channel if all are grey
+    quantizer: Quantizer
 
 
 class Converter:
     """Brings images to `size`. Without one, the first image sets it, and all others must agree."""
 
-    def __init__(self, request: Request, may_resize: bool):
-        self._options, self._scratch, self._may_resize = request.options, request.scratch, may_resize
+    def __init__(self, context: ReadContext, may_resize: bool):
+        self._options, self._scratch, self._may_resize = context.options, context.scratch, may_resize
         size, crop = self._options.size, self._options.crop
         self._crop = None if crop is None else parse_size(crop)
         self.size = self._crop if size is None else parse_size(size)
         self._channels: dict[int, str] = {}  # each with a file that has so many
-        self._first: str | None = None
+        self._first: str | None = None  # the image that set the size
 
-    def batches(self, found: Iterable[Found]) -> Generator[Batch, None, None]:
+    def batches(self, found: Iterable[Found]) -> Generator[Converted, None, None]:
         """Results come in the order of `found`, and only a few batches are under way at once."""
         threads = min(MAX_THREADS, len(cores()))
         pool = ThreadPoolExecutor(threads)
-        waiting: collections.deque[tuple[Future[Batch], int]] = collections.deque()
+        waiting: collections.deque[tuple[Future[Converted], int]] = collections.deque()
         try:
             for group, size in self._groups(found):
                 if self.size is None:
                     yield self._convert(group)
                     continue
-                waiting.append((pool.submit(self._convert, group), size))
+                try:
+                    waiting.append((pool.submit(self._convert, group), size))
+                except RuntimeError as error:  # no room for another thread's stack
+                    raise MemoryError from error
                 while len(waiting) > 2 * threads or sum(size for _, size in waiting) > 64 * BLOCK_BYTES:
                     yield waiting.popleft()[0].result()
             for future, _ in waiting:
@@ -74,76 +77,77 @@ class Converter:
             pool.shutdown(cancel_futures=True)
 
     def _groups(self, found: Iterable[Found]) -> Iterator[tuple[list[Found], int]]:
-        """Pieces of one part, and their bytes: about a block's worth, both before and after decoding."""
+        """Chunks of one subset, and their bytes: about a block's worth, both before and after decoding."""
         group: list[Found] = []
         size = rows = 0
-        for place, piece in found:
-            if group and place.part != group[0][0].part:
+        for item in found:
+            if group and item.origin.subset != group[0].origin.subset:
                 yield group, size
                 group, size, rows = [], 0, 0
-            most = rows_per_block(3 * self.size[0] * self.size[1]) if self.size else 1
-            for part in _at_most(piece, most) if self.size else [piece]:
-                group.append((place, part))
-                data = part.data
-                size += data.values.nbytes if isinstance(data, Picture) else sys.getsizeof(data)
-                rows += len(data.values) if isinstance(data, Picture) else 1
-                if rows >= most or size >= BLOCK_BYTES or len(group) >= _MAX_PIECES:
+            patches = self._options.patches or 1
+            most = rows_per_block(3 * self.size[0] * self.size[1] * patches) if self.size else 1
+            for part in _at_most(item, most) if self.size else [item]:
+                group.append(part)
+                data = part.chunk.data
+                size += data.values.nbytes if isinstance(data, Decoded) else sys.getsizeof(data)
+                rows += len(data.values) if isinstance(data, Decoded) else 1
+                if rows >= most or size >= BLOCK_BYTES or len(group) >= _MAX_CHUNKS:
                     yield group, size
                     group, size, rows = [], 0, 0
         if group:
             yield group, size
 
-    def _convert(self, group: list[Found]) -> Batch:
-        batch, blocks = Batch(group), []
-        for place, piece in group:
-            for picture in self._pictures(piece.data):
-                if isinstance(picture, BrokenImage):
-                    problem = printable(f"{piece.label} {picture}")
-                    if not self._options.skip_broken:
-                        raise FlowsError(f"{problem}: {picture.advice}, or pass --skip-broken") from picture
-                    batch.broken.append(problem)
-                    continue
-                images = batch.ranges.pixels(picture, self._options.pixel_range, piece.label)
-                if images.shape[3] not in self._channels:
-                    self._admit(images.shape[3], piece.label)
-                if self._crop:
-                    images = _centre(images, self._crop, piece.label)
-                if images.shape[1:3] != self.size:
-                    images = self._fit(images, piece.label, batch)
-                blocks.append(images)
-                batch.runs.append((place, piece, len(images)))
-        if blocks:
-            channels = max(block.shape[3] for block in blocks)
-            # np.concatenate would give up the interpreter's lock, and wait for it again, once per image.
-            data = b"".join(with_channels(block, channels).tobytes() for block in blocks)
-            images = np.frombuffer(data, np.uint8).reshape(-1, *blocks[0].shape[1:3], channels)
-            batch.images = (
-                images[..., :1] if channels == 3 and _is_grey(images[:1]) and _is_grey(images) else images
-            )
-        return batch
+    def _convert(self, group: list[Found]) -> Converted:
+        outcomes, blocks, quantizer = [], [], Quantizer()
+        for found in group:
+            if found.chunk.data is None:
+                outcomes.append(Outcome(found))
+                continue
+            try:
+                with memory_errors(found.chunk.location):
+                    images = self._pixels(found.chunk, quantizer)
+                    size = images.shape[1], images.shape[2]
+                    blocks.append(images if size == self.size else self._fit(images, found.chunk.location))
+                outcomes.append(Outcome(found, len(images), size))
+            except BrokenImage as error:
+                problem = printable(f"{found.chunk.location} {error}")
+                if not self._options.skip_broken:
+                    raise FlowsError(f"{problem}: {error.advice}, or pass --skip-broken") from error
+                outcomes.append(Outcome(found, problem=problem))
+        return Converted(outcomes, _join(blocks) if blocks else None, quantizer)
 
-    def _pictures(self, data: bytes | Picture | BrokenImage) -> Iterable[Picture | BrokenImage]:
-        if not isinstance(data, bytes):
-            return [data]
-        if is_tiff(data):  # in a record or a database
-            return itertools.islice(read_tiff(io.BytesIO(data), self._options.layout, self._scratch), 1)
-        try:
-            return [decode(data)]
-        except BrokenImage as error:
-            return [error]
+    def _pixels(self, chunk: Chunk, quantizer: Quantizer) -> np.ndarray:
+        """uint8 [n, H, W, C], cropped but not yet resized."""
+        data = chunk.data
+        if isinstance(data, bytes) and is_tiff(data):  # in a record or a database
+            pages = read_tiff(io.BytesIO(data), self._options.layout, self._scratch)
+            data = next(pages, BrokenImage("holds no image"))
+        if isinstance(data, BrokenImage):
+            raise data
+        assert data is not None
+        decoded = decode(data) if isinstance(data, bytes) else data
+        images = quantizer.pixels(decoded, self._options.pixel_range, chunk.location)
+        if images.shape[3] not in self._channels:
+            self._check_channels(images.shape[3], chunk.location)
+        if self._crop:
+            top, left = _margins(images, self._crop, "--crop") // 2
+            images = images[:, top : top + self._crop[0], left : left + self._crop[1]]
+        if self._options.patches and self.size:
+            return _random_patches(images, self.size, self._options.patches, self._options.seed)
+        return images
 
-    def _admit(self, channels: int, label: str) -> None:
+    def _check_channels(self, channels: int, location: str) -> None:
         """Grey and RGB convert to each other, and nothing else does."""
-        found = f"{printable(label)} has {channels} channel(s)"
+        found = f"{printable(location)} has {channels} channel(s)"
         if self._options.channels and channels not in (1, 3):
             raise FlowsError(f"{found}, which --channels cannot convert: drop that flag")
         self._channels[channels] = found
         if len(self._channels) > 1 and set(self._channels) != {1, 3}:
             raise FlowsError(f"channels differ: {', but '.join(self._channels.values())}; prepare them apart")
 
-    def _fit(self, images: np.ndarray, label: str, batch: Batch) -> np.ndarray:
+    def _fit(self, images: np.ndarray, location: str) -> np.ndarray:
         size = images.shape[1], images.shape[2]
-        found = f"{printable(label)} is {show_shape(size)}"
+        found = f"{printable(location)} is {show_shape(size)}"
         if self.size is None:
             if max(size) > MAX_SIDE:
                 raise FlowsError(f"{found}, past the limit of {MAX_SIDE} a side: pass --size to shrink it")
@@ -153,33 +157,51 @@ class Converter:
             raise FlowsError(f"sizes differ: {self._first}, but {found}; pass --size to bring all to one")
         if not self._may_resize:
             raise FlowsError(f"{found}, but this set is {show_shape(self.size)}: check the source")
-        batch.resized += len(images)
-        batch.enlarged += len(images) * (size[0] < self.size[0] or size[1] < self.size[1])
         return np.stack([crop_and_resize(image, self.size) for image in images])
 
 
-def _at_most(piece: Piece, rows: int) -> list[Piece]:
-    data, labels = piece.data, piece.labels
-    if not isinstance(data, Picture) or len(data.values) <= rows:
-        return [piece]
-    parts = (slice(start, start + rows) for start in range(0, len(data.values), rows))
-    return [
-        piece._replace(
-            data=data._replace(values=data.values[part]),
-            labels=labels[part] if isinstance(labels, np.ndarray) else labels,
+def _at_most(found: Found, rows: int) -> Iterator[Found]:
+    """`found` in parts of no more than `rows` images."""
+    data, labels = found.chunk.data, found.chunk.labels
+    if not isinstance(data, Decoded) or len(data.values) <= rows:
+        yield found
+        return
+    for start in range(0, len(data.values), rows):
+        part = slice(start, start + rows)
+        own = labels[part] if isinstance(labels, np.ndarray) else labels
+        yield found._replace(
+            chunk=found.chunk._replace(data=data._replace(values=data.values[part]), labels=own)
         )
-        for part in parts
-    ]
 
 
-def _centre(images: np.ndarray, size: Size, label: str) -> np.ndarray:
-    top, left = (images.shape[1] - size[0]) // 2, (images.shape[2] - size[1]) // 2
-    if min(top, left) < 0:
-        raise FlowsError(
-            f"{printable(label)} is {show_shape(images.shape[1:3])}, smaller than --crop {show_shape(size)}: "
-            "lower that, or remove the image"
+def _join(blocks: list[np.ndarray]) -> np.ndarray:
+    channels = max(block.shape[3] for block in blocks)
+    # np.concatenate would give up the interpreter's lock, and wait for it again, once per image.
+    data = b"".join(with_channels(block, channels).tobytes() for block in blocks)
+    images = np.frombuffer(data, np.uint8).reshape(-1, *blocks[0].shape[1:3], channels)
+    return images[..., :1] if channels == 3 and is_grey(images[:1]) and is_grey(images) else images
+
+
+def _margins(images: np.ndarray, size: Size, flag: str) -> np.ndarray:
+    """By how many rows and columns `images` exceed `size`."""
+    margins = np.subtract(images.shape[1:3], size)
+    if margins.min() < 0:
+        raise BrokenImage(
+            f"is {show_shape(images.shape[1:3])}, smaller than {flag} {show_shape(size)}", f"lower {flag}"
         )
-    return images[:, top : top + size[0], left : left + size[1]]
+    return margins
+
+
+def _random_patches(images: np.ndarray, size: Size, count: int, seed: int) -> np.ndarray:
+    """`count` crops of each image in turn. Their places depend only on the seed and the image's pixels, so
+    two copies of a photograph give the same crops, and are recognised as copies."""
+    rows, columns = _margins(images, size, "--size") + 1
+    patches = []
+    for image in images:
+        uniform = random.Random(f"{seed} {zlib.crc32(image[..., 0].tobytes())}").random
+        corners = [(int(uniform() * rows), int(uniform() * columns)) for _ in range(count)]
+        patches += [image[top : top + size[0], left : left + size[1]] for top, left in corners]
+    return np.stack(patches)
 
 
 def crop_and_resize(image: np.ndarray, size: Size) -> np.ndarray:
@@ -193,16 +215,16 @@ def crop_and_resize(image: np.ndarray, size: Size) -> np.ndarray:
     return np.dstack([cv2.resize(four, size[::-1], interpolation=cv2.INTER_AREA) for four in fours])
 
 
-def _is_grey(images: np.ndarray) -> bool:
-    """Whether all channels of `images` [n, H, W, C] are equal."""
-    return all(np.array_equal(images[..., 0], images[..., c]) for c in range(1, images.shape[3]))
+def is_grey(images: np.ndarray) -> bool:
+    """Whether all channels of `images` [..., C] are equal."""
+    return all(np.array_equal(images[..., 0], images[..., c]) for c in range(1, images.shape[-1]))
 
 
 def with_channels(images: np.ndarray, channels: int) -> np.ndarray:
     """Grey as three copies, or RGB as luma: 0.299 R + 0.587 G + 0.114 B, rounded."""
-    if images.shape[3] == channels:
+    if images.shape[-1] == channels:
         return images
     if channels == 3:
-        return np.repeat(images, 3, axis=3)
+        return np.repeat(images, 3, axis=-1)
     luma = (images @ np.array([299, 587, 114], np.int32) + 500) // 1000
     return luma.astype(np.uint8)[..., None]

@@ -17,11 +17,11 @@ from typing import IO, Any
 import cv2
 import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
-from flows.data.options import MAX_PIXELS
 from flows.errors import FlowsError
-from flows.ingest.picture import BrokenImage, Picture, check_size, import_extra
+from flows.ingest.decoded import BrokenImage, Decoded, check_size, import_extra
+from flows.ingest.options import MAX_PIXELS
 
 # Pillow is offered no format but the one named here: some of its plugins start programs.
 _SIGNATURES = re.compile(
@@ -48,7 +48,7 @@ def is_tiff(head: bytes) -> bool:
     return head.startswith((b"II*\0", b"II+\0", b"MM\0*", b"MM\0+"))
 
 
-def decode(data: bytes) -> Picture:
+def decode(data: bytes) -> Decoded:
     """One image, upright: the first frame of an animation."""
     kind = image_format(data)
     if kind == "JXL" or data.startswith(b"\xff\x0a"):
@@ -57,7 +57,7 @@ def decode(data: bytes) -> Picture:
         raise BrokenImage("is not in a known image format" if data else "is empty")
     try:
         return (kind in _OWN_DECODERS and _OWN_DECODERS[kind](data)) or by_pillow(io.BytesIO(data), kind)
-    except (BrokenImage, FlowsError, MemoryError):
+    except (BrokenImage, FlowsError, MemoryError, cv2.error):
         raise
     except Exception as error:  # decoders raise many types on damaged files
         raise as_broken(error) from error
@@ -71,15 +71,15 @@ def as_broken(error: Exception) -> BrokenImage:
     return BrokenImage("is cut off" if isinstance(error, struct.error) else f"cannot be decoded ({error})")
 
 
-def _decoding(height: int, width: int, channels: int = 1) -> contextlib.AbstractContextManager:
+def _size_guard(height: int, width: int, channels: int = 1) -> contextlib.AbstractContextManager:
     """Refuse a huge image, and decode large ones one at a time, so memory does not grow with the cores."""
     check_size(height, width, channels)
     return _large if height * width > _LARGE_PIXELS else contextlib.nullcontext()
 
 
-def _picture(values: np.ndarray, depth: int | None, may_have_alpha: bool = True) -> Picture:
+def _one_image(values: np.ndarray, depth: int | None, may_have_alpha: bool = True) -> Decoded:
     values = values.reshape(1, *values.shape[:2], -1)
-    return Picture(values, depth, may_have_alpha and values.shape[3] in (2, 4))
+    return Decoded(values, depth, may_have_alpha and values.shape[3] in (2, 4))
 
 
 def _orientation(exif_data: bytes) -> object:
@@ -90,12 +90,12 @@ def _orientation(exif_data: bytes) -> object:
     return None
 
 
-def _png(data: bytes) -> Picture:
+def _png(data: bytes) -> Decoded:
     """libpng sees only the chunks that make pixels, so no fault in the others is heard of."""
     first, width, height, depth, colour = struct.unpack_from(">4sIIBB", data, 12)
     if first == b"CgBI":
         raise BrokenImage("is Apple's own variant of PNG, which is not read", "convert it to plain PNG")
-    decoding, kept, orientation = _decoding(height, width), [data[:8]], None
+    decoding, kept, orientation = _size_guard(height, width), [data[:8]], None
     start, kind = 8, b""
     while kind != b"IEND":
         length, kind = struct.unpack_from(">I4s", data, start)
@@ -110,10 +110,10 @@ def _png(data: bytes) -> Picture:
     with decoding:
         values = imagecodecs.png_decode(b"".join(kept))
     is_bilevel = (depth, colour, values.ndim) == (1, 0, 2)
-    return _picture(values > 0 if is_bilevel else values, max(8, depth)).upright(orientation)
+    return _one_image(values > 0 if is_bilevel else values, max(8, depth)).upright(orientation)
 
 
-def _deep_jpeg(data: bytes) -> Picture | None:
+def _deep_jpeg(data: bytes) -> Decoded | None:
     start, exif = 2, b""
     while data[start : start + 1] == b"\xff":
         marker, length = struct.unpack_from(">xBH", data, start)
@@ -125,55 +125,55 @@ def _deep_jpeg(data: bytes) -> Picture | None:
                 return None
             if b"\xff\xd9" not in data[start:]:  # the decoder would fill in grey
                 raise BrokenImage("is cut off")
-            with _decoding(height, width):
-                picture = _picture(imagecodecs.jpeg8_decode(data), depth, may_have_alpha=False)
-            return picture.upright(_orientation(exif))
+            with _size_guard(height, width):
+                decoded = _one_image(imagecodecs.jpeg8_decode(data), depth, may_have_alpha=False)
+            return decoded.upright(_orientation(exif))
         start += 1 if marker == 0xFF else 2 + length
     return None
 
 
-def _deep_jpeg_2000(data: bytes) -> Picture | None:
+def _deep_jpeg_2000(data: bytes) -> Decoded | None:
     start = data.index(b"\xff\x4f\xff\x51")
     width, height, left, top, channels, kind = struct.unpack_from(">4I16xHB", data, start + 8)
     depth, is_signed = (kind & 0x7F) + 1, kind > 0x7F
     if depth <= 8 and channels <= 4 and not is_signed:
         return None
-    with _decoding(height - top, width - left, channels):
+    with _size_guard(height - top, width - left, channels):
         values = imagecodecs.jpeg2k_decode(data, planar=False)
-    return _picture(values, None if is_signed or not 8 <= depth <= 16 else depth, b"cdef" in data[:start])
+    return _one_image(values, None if is_signed or not 8 <= depth <= 16 else depth, b"cdef" in data[:start])
 
 
-def _deep_avif(data: bytes) -> Picture | None:
+def _deep_avif(data: bytes) -> Decoded | None:
     flags = data[data.index(b"av1C") + 6]
     if not flags & 0x40:
         return None
-    with Image.open(io.BytesIO(data), formats=["AVIF"]) as image, _decoding(image.height, image.width):
-        picture = _picture(imagecodecs.avif_decode(data, index=0), 12 if flags & 0x20 else 10)
-        return picture.upright(image.getexif().get(_ORIENTATION))
+    with Image.open(io.BytesIO(data), formats=["AVIF"]) as image, _size_guard(image.height, image.width):
+        decoded = _one_image(imagecodecs.avif_decode(data, index=0), 12 if flags & 0x20 else 10)
+        return decoded.upright(image.getexif().get(_ORIENTATION))
 
 
-def _deep_pnm(data: bytes) -> Picture | None:
+def _deep_pnm(data: bytes) -> Decoded | None:
     words = re.sub(rb"#[^\n]*", b"", data[:4096]).split(maxsplit=4)
     if words[0] in (b"P1", b"P4") or (white := int(words[3])) < 256:
         return None
-    with _decoding(int(words[2]), int(words[1])):
+    with _size_guard(int(words[2]), int(words[1])):
         values: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if values is None:
         raise BrokenImage("is damaged or cut off")
     values = np.atleast_3d(values)[..., ::-1]
     if white & (white + 1):  # not a whole number of bits
-        return _picture((values * (65535 / white)).round().astype(np.uint16), 16)
-    return _picture(values, white.bit_length())
+        return _one_image((values * (65535 / white)).round().astype(np.uint16), 16)
+    return _one_image(values, white.bit_length())
 
 
-def _heic(data: bytes) -> Picture:
+def _heic(data: bytes) -> Decoded:
     heif = import_extra("pillow_heif", "heic", "HEIC images")
     image = heif.open_heif(io.BytesIO(data), convert_hdr_to_8bit=False, hdr_to_16bit=False)
-    with _decoding(*image.size[::-1]):
-        return _picture(np.array(image), image.info["bit_depth"])
+    with _size_guard(*image.size[::-1]):
+        return _one_image(np.array(image), image.info["bit_depth"])
 
 
-_OWN_DECODERS: dict[str, Callable[[bytes], Picture | None]] = {
+_OWN_DECODERS: dict[str, Callable[[bytes], Decoded | None]] = {
     "PNG": _png,
     "JPEG": _deep_jpeg,
     "JPEG2000": _deep_jpeg_2000,
@@ -183,10 +183,10 @@ _OWN_DECODERS: dict[str, Callable[[bytes], Picture | None]] = {
 }
 
 
-def by_pillow(file: IO[bytes], kind: str, frame: int = 0) -> Picture:
+def by_pillow(file: IO[bytes], kind: str, frame: int = 0) -> Decoded:
     with Image.open(file, formats=[kind]) as opened:
         opened.seek(frame)
-        with _decoding(opened.height, opened.width):
+        with _size_guard(opened.height, opened.width):
             ImageOps.exif_transpose(opened, in_place=True)
             image: Image.Image = opened
             if image.mode == "CMYK" and image.info.get("icc_profile"):
@@ -195,13 +195,13 @@ def by_pillow(file: IO[bytes], kind: str, frame: int = 0) -> Picture:
                 image = image.convert("RGBA")
             elif image.mode not in ("1", "L", "RGB"):
                 image = image.convert("RGB")
-            return _picture(np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image), 8)
+            return _one_image(
+                np.asarray(image.convert("L")) > 0 if image.mode == "1" else np.asarray(image), 8
+            )
 
 
 def _through_profile(image: Image.Image) -> Image.Image:
     """Inks as sRGB by the file's own colour profile; unchanged if that profile is unusable."""
-    from PIL import ImageCms
-
     try:
         profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
         return (

@@ -1,4 +1,4 @@
-"""What readers take (an `Entry` and a `Request`) and what they yield (`Piece`s)."""
+"""What the reader of a format takes (a `FileEntry` and a `ReadContext`) and what it yields (`Chunk`s)."""
 
 import contextlib
 import dataclasses
@@ -11,63 +11,72 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from flows.data.arrays import spool
-from flows.data.options import Budget, PrepareOptions
+from flows.data.options import Budget
 from flows.data.provenance import UNKNOWN
-from flows.ingest.names import Part, without_compression
-from flows.ingest.picture import BrokenImage, Picture
+from flows.ingest.decoded import BrokenImage, Decoded
+from flows.ingest.names import Subset, without_compression
+from flows.ingest.options import PrepareOptions
 
 HEAD_BYTES = 16 << 10  # enough to recognise any format, and the whole of a small image
 BLOCK_BYTES = 2 << 20  # pixels are handled in blocks of about this size
 
 
-class Request(NamedTuple):
+class ReadContext(NamedTuple):
     options: PrepareOptions
     scratch: Path  # the folder for temporary files
-    has_several: bool  # sources
-    is_last_resort: bool = False  # whether to take what is more often clutter, there being nothing else
+    has_several_sources: bool
+    every_split: bool  # whether all splits are wanted, each for a file of its own
+    is_last_resort: bool = False  # no images were found, so files that seldom hold any are tried too
 
-    @property
-    def split(self) -> str | None:
-        return None if self.options.split == "all" else self.options.split
-
-    def with_options(self, **changes: Any) -> "Request":
+    def with_options(self, **changes: Any) -> "ReadContext":
         return self._replace(options=dataclasses.replace(self.options, **changes))
 
 
-class About(NamedTuple):
-    """What a file says of all its images."""
+class Metadata(NamedTuple):
+    """What a file says of its images."""
 
     version: str = UNKNOWN
     split: str | None = None
     class_names: tuple[str, ...] = ()
     has_label_file: bool = False  # whether its format keeps labels in a file of their own
-    resizing: tuple[tuple[str, Any], ...] = ()  # the items of that part of an earlier record
+    resizing: tuple[tuple[str, Any], ...] = ()  # from the record of a file that was prepared before
+    series: str = ""  # which set of images, in a database that holds several
 
 
-class Piece(NamedTuple):
-    """One encoded image, or a block of decoded ones, or why an image could not be fetched."""
+class Chunk(NamedTuple):
+    """One encoded image, or a block of decoded ones, or why an image could not be read."""
 
-    label: str
-    data: bytes | Picture | BrokenImage
-    about: About = About()
+    location: str  # for messages
+    data: bytes | Decoded | BrokenImage | None  # None for images of a split that is not wanted
+    metadata: Metadata = Metadata()
     labels: np.ndarray | str | None = None  # int64 [n], or the name of a class
 
 
-class Place(NamedTuple):
-    """Where pieces were found."""
+class Origin(NamedTuple):
+    """A folder of image files, or one file of many images."""
 
-    key: bytes  # sorts into the order of the output
-    part: Part
+    location: str
+    is_folder: bool
+    folders: str  # the path within the source of that folder, or of the one that holds that file
+    subset: Subset
     format: str
-    on_disk: Path
-    folder: str  # within the source
+    archive: Path | None  # the file on disk, if it was packed
+    metadata: Metadata
+    class_name: str | None  # if the format states one
+
+
+class Found(NamedTuple):
+    chunk: Chunk
+    origin: Origin
+    basename: str  # of its file
+    key: bytes  # sorts into the order of the output
 
 
 @dataclass(slots=True)
-class Entry:
+class FileEntry:
     """A file on disk or in an archive. It can be read once, and only until the next entry is fetched."""
 
-    label: str  # for messages: the path, through any archives
+    location: str  # for messages: the path, through any archives
     name: str  # for ordering: the path within the source
     size: int | None  # None for what is being decompressed
     budget: Budget
@@ -75,19 +84,21 @@ class Entry:
     rest: IO[bytes] | None = None  # what follows the head, if anything
     path: Path | None = None  # if it is a file of its own on disk
     problem: str | None = None  # why it cannot be read
-    given: bool = False  # named by the user, rather than found
+    is_given: bool = False  # named by the user, rather than found
     depth: int = 0  # how many archives and compressions hold it
 
     @property
     def basename(self) -> str:
         """In lower case, and without .gz or the like once it is being decompressed."""
-        basename = self.label.rpartition("/")[2].lower()
+        basename = self.location.rpartition("/")[2].lower()
         return without_compression(basename) if self.size is None else basename
 
-    def member(self, name: str, size: int) -> "Entry":
-        return Entry(f"{self.label}/{name}", f"{self.name}/{name}", size, self.budget, depth=self.depth + 1)
+    def member(self, name: str, size: int) -> "FileEntry":
+        name = name.removeprefix("./")
+        location = f"{self.location}/{name}"
+        return FileEntry(location, f"{self.name}/{name}", size, self.budget, depth=self.depth + 1)
 
-    def start(self, stream: IO[bytes]) -> "Entry":
+    def start(self, stream: IO[bytes]) -> "FileEntry":
         """Take the content from `stream`."""
         self.head = stream.read(HEAD_BYTES)
         self.rest = stream if len(self.head) == HEAD_BYTES else None
@@ -96,7 +107,7 @@ class Entry:
     def stream(self) -> IO[bytes]:
         if self.rest is None:
             return io.BytesIO(self.head)
-        return io.BufferedReader(_Chain(io.BytesIO(self.head), self.rest), 1 << 18)
+        return io.BufferedReader(_Joined(io.BytesIO(self.head), self.rest), 1 << 18)
 
     @contextlib.contextmanager
     def on_disk(self, scratch: Path) -> Iterator[IO[bytes]]:
@@ -105,7 +116,7 @@ class Entry:
             yield file
 
 
-class _Chain(io.RawIOBase):
+class _Joined(io.RawIOBase):
     def __init__(self, first: IO[bytes], second: IO[bytes]):
         self._first, self._second = first, second
 

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from flows.data.options import MAX_IMAGE_BYTES, PixelRange
-from flows.data.pixels import require_full_use
+from flows.data.options import PixelRange
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
 from flows.ingest import names
 from flows.ingest.containers import on_disk
+from flows.ingest.convert import is_grey
 from flows.ingest.decode import decode, is_tiff
-from flows.ingest.picture import BrokenImage, Picture, Ranges
+from flows.ingest.decoded import BrokenImage, Decoded, Quantizer, memory_errors
+from flows.ingest.options import MAX_IMAGE_BYTES
 from flows.ingest.tiff import read_tiff
 
 log = logging.getLogger("flows")
@@ -79,16 +80,16 @@ def read_image(path: Path, channels: int | None = None, pixel_range: PixelRange 
 
     With `channels`, a grey image is given one channel or three. Colour is never dropped.
     """
-    ranges = Ranges()
-    image = ranges.pixels(_decode_file(path), pixel_range, str(path))[0]
-    for depth, (peak, _) in ranges.items():
-        if depth > 8:  # one dark 8-bit photograph is no sign of a wrong range
-            require_full_use(peak, depth, f"{path} has {depth}-bit values up to {peak:g} only")
+    quantizer = Quantizer()
+    with memory_errors(path):
+        image = quantizer.pixels(_decode_file(path), pixel_range, str(path))[0]
+    if 8 not in quantizer.peaks:  # one dark 8-bit photograph is no sign of a wrong range
+        quantizer.require_full_use()
     found = image.shape[2]
     if (found, channels) == (1, 3):
         log.warning("%s is grey and is read as three equal channels, which lowers its bits/dim", path)
         return np.repeat(image, 3, axis=2)
-    if (found, channels) == (3, 1) and (image == image[..., :1]).all():
+    if (found, channels) == (3, 1) and is_grey(image):
         return np.ascontiguousarray(image[..., :1])
     if channels not in (None, found):
         raise FlowsError(
@@ -97,7 +98,7 @@ def read_image(path: Path, channels: int | None = None, pixel_range: PixelRange 
     return np.ascontiguousarray(image)
 
 
-def _decode_file(path: Path) -> Picture:
+def _decode_file(path: Path) -> Decoded:
     try:
         with file_errors("read", path), open(path, "rb") as file:
             if not is_tiff(file.peek(4)):
@@ -111,5 +112,3 @@ def _decode_file(path: Path) -> Picture:
             return first
     except BrokenImage as error:
         raise FlowsError(f"{path} {error}: {error.advice}") from error
-    except MemoryError:
-        raise FlowsError(f"there is not enough memory to decode {path}: shrink it, or allow more") from None

@@ -1,10 +1,11 @@
-"""What a file's name says: its place in the order, its split, and whether it is clutter."""
+"""What a file's name says: its place in the order, its split, and what kind of file it is."""
 
 import functools
 import itertools
 import os
 import re
 import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,10 +33,14 @@ _DATA_NAME = re.compile(
 _RAW_SUFFIX = re.compile(r"\.(dng|cr[2w3]|nef|nrw|arw|sr[2fw]|orf|rw2|raf|pef|3fr|iiq|erf|kdc|dcr|mos|x3f)$")
 _THUMBNAIL = re.compile(r"(?<![a-z])thumb(s|nails?)?(?![a-z])")
 _DIGITS = re.compile("[0-9]+")
+_SHARD = re.compile(
+    rf"(.*[-_. ])?(shard|part|chunk|batch|fold|vol|images?|imgs?|{WORDS})[-_. ]?\d+(\.\w+)*"
+    r"|.*\d-of-\d.*"
+)
 
 
-class Part(NamedTuple):
-    """The part of a data set that a file belongs to, as far as names tell."""
+class Subset(NamedTuple):
+    """The split and the stated size of a file's images, as far as names tell."""
 
     split: str | None = None  # "train", "valid" or "test"
     size: Size | None = None
@@ -52,6 +57,24 @@ def _by_value(match: re.Match[str]) -> str:
     return f"0{chr(len(digits) + 1)}{digits}"
 
 
+def normalized(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower()
+
+
+def stem(basename: str) -> str:
+    """What identifies an image in a table: its name without extension, letter case or leading zeros."""
+    text = _IMAGE_SUFFIX.sub("", normalized(basename)).removesuffix(".npy")
+    return text.lstrip("0") or text[:1] if text.isdigit() else text
+
+
+def shards(folders: Collection[str]) -> set[str]:
+    """Those names of folders and archives that only count the portions of a set: shard-7.tar, part2, and
+    any series that is numbered from 000 (archives) or 0000 (folders)."""
+    first = re.compile(r"(?<!\d)(0{4,}$|0{3,}\.(tar|tgz|zip))")
+    series = {without_numbers(name) for name in folders if first.search(name)}
+    return {name for name in folders if without_numbers(name) in series or _SHARD.fullmatch(name.lower())}
+
+
 def without_numbers(name: str) -> str:
     return _DIGITS.sub("0", name)
 
@@ -66,6 +89,10 @@ def is_hidden(name: str) -> bool:
 
 def is_labels(basename: str) -> bool:
     return _LABELS.search(basename) is not None and not re.search("image|img", basename)
+
+
+def is_spreadsheet(basename: str) -> bool:
+    return basename.endswith((".xlsx", ".xls", ".ods"))
 
 
 def claims_image(basename: str) -> bool:
@@ -105,8 +132,8 @@ def split_of_source(path: Path) -> str | None:
     path = Path(os.path.abspath(path))
     splits = {SPLIT_OF[word] for word in _SPLIT_IN_FILE_NAME.findall(path.name.lower())}
     if path.is_dir():
-        return splits.pop() if len(splits) == 1 else part_of_folder(path.name).split
-    return None if len(splits) > 1 else part_of_file(f"{path.parent.name}/{path.name}").split
+        return splits.pop() if len(splits) == 1 else subset_of_folder(path.name).split
+    return None if len(splits) > 1 else subset_of_file(f"{path.parent.name}/{path.name}").split
 
 
 def split_of_file(basename: str) -> str | None:
@@ -115,17 +142,17 @@ def split_of_file(basename: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def part_of_folder(folder: str) -> Part:
+def subset_of_folder(folder: str) -> Subset:
     """The outermost folder or archive that names a split decides: val/train/ holds pictures of trains."""
     folders = folder.lower().split("/")
     splits = itertools.chain(map(_split_of_folder, folders), map(_split_in_folder, folders))
-    return Part(next(filter(None, splits), None), _stated_size(folder.lower() + "/"))
+    return Subset(next(filter(None, splits), None), _stated_size(folder.lower() + "/"))
 
 
-def part_of_file(name: str) -> Part:
+def subset_of_file(name: str) -> Subset:
     """For a file of many images, whose own name counts first."""
     folder, _, basename = name.lower().rpartition("/")
-    return Part(split_of_file(basename) or part_of_folder(folder).split, _stated_size(name.lower()))
+    return Subset(split_of_file(basename) or subset_of_folder(folder).split, _stated_size(name.lower()))
 
 
 def _split_of_folder(name: str) -> str | None:

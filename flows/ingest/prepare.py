@@ -1,44 +1,44 @@
-"""`flows prepare`: walk the sources, decode onto a stage, then write the rows in order, with their record."""
+"""`flows prepare`: read all sources, decide splits and labels, then write each split with its record."""
 
 import contextlib
 import dataclasses
 import itertools
 import logging
 import os
+import random
 import sqlite3
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flows.data import versions
 from flows.data.arrays import open_array
 from flows.data.audit import content_warnings
-from flows.data.options import PrepareOptions, Shape, parse_size, show_shape
-from flows.data.pixels import require_full_use
-from flows.data.provenance import Record, parse_version
+from flows.data.options import Shape, parse_size, show_shape
+from flows.data.provenance import UNKNOWN, Record
 from flows.data.store import ImageSet
-from flows.errors import FlowsError, file_errors
+from flows.errors import FlowsError, file_errors, unknown
 from flows.files import PathLike
-from flows.ingest import names
-from flows.ingest.classes import Classes
-from flows.ingest.convert import RESIZING, Batch, Converter
-from flows.ingest.entry import About, Request
-from flows.ingest.names import Part
-from flows.ingest.picture import Ranges
+from flows.ingest import names, versions
+from flows.ingest.convert import Converter
+from flows.ingest.copies import find_copies
+from flows.ingest.decoded import memory_errors
+from flows.ingest.entry import ReadContext
+from flows.ingest.labels import LabelFinder, Labels
+from flows.ingest.options import PrepareOptions
+from flows.ingest.outputs import Dataset, Destination
 from flows.ingest.selection import Selection
-from flows.ingest.targets import Target, claim_targets, source_names
+from flows.ingest.staging import Staging, positions_by
 from flows.ingest.walk import Walk
-from flows.ingest.writer import Output, Stage, draw_aside, write_outputs
 from flows.meter import Meter
 from flows.version import __version__
 
 log = logging.getLogger("flows")
 
-_MAX_NAMED = 20  # skipped images in the log
+_SPLITS = ("train", "valid", "test", None)
+_ASIDE_SHARE, _MAX_ASIDE = 0.1, 10_000  # the validation split of a source that has none
 
 
 class Expected(NamedTuple):
@@ -48,63 +48,26 @@ class Expected(NamedTuple):
     shape: Shape
 
 
-@dataclass
-class _Tally:
-    """What was read of one part of the source. Tallies add up field by field."""
-
-    count: int = 0
-    resized: int = 0
-    enlarged: int = 0
-    broken: int = 0
-    rounded: int = 0
-    channels: set[int] = field(default_factory=set)
-    formats: set[str] = field(default_factory=set)
-    about: set[About] = field(default_factory=set)
-    files: set[Path] = field(default_factory=set)  # enough to tell whether there is just one
-    ranges: Ranges = field(default_factory=Ranges)
-
-    @classmethod
-    def of(cls, batch: Batch) -> "_Tally":
-        return cls(
-            0 if batch.images is None else len(batch.images),
-            batch.resized,
-            batch.enlarged,
-            len(batch.broken),
-            batch.ranges.rounded,
-            set() if batch.images is None else {batch.images.shape[3]},
-            {place.format for place, _ in batch.found},
-            {piece.about for _, piece in batch.found},
-            {batch.found[0][0].on_disk, batch.found[-1][0].on_disk},
-            batch.ranges,
-        )
-
-    def __add__(self, other: "_Tally") -> "_Tally":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        sums: list[Any] = [a | b if isinstance(a, set) else a + b for a, b in pairs]
-        total = _Tally(*sums)
-        total.files = set(itertools.islice(total.files, 2))
-        return total
-
-
 def prepare(
     sources: PathLike | Sequence[PathLike], out: PathLike, *, expect: Expected | None = None, **flags: Any
 ) -> dict[Path, Record]:
-    """Write the images of `sources` to `out` as uint8 [N, H, W, C]; return the record of each file written.
+    """Write the images of `sources` as uint8 [N, H, W, C], and return the record of each file written.
 
-    `flags` are the fields of `PrepareOptions`; `holdout` is another name of `set_aside`.
-    With `expect`, nothing is written unless the images match it.
+        flows.prepare("photos/", "data/", size=32, labels=True)   # data/train_32x32.npy, data/valid_32x32.npy
+
+    `out` is a folder for all splits, or one .npy file. `flags` are those of `flows prepare`. With `expect`,
+    nothing is written unless the images match it.
     """
-    options = PrepareOptions(**{"set_aside" if name == "holdout" else name: flags[name] for name in flags})
-    if expect:
-        options = dataclasses.replace(options, size=show_shape(expect.shape[:2]))
+    known = [field.name for field in dataclasses.fields(PrepareOptions)]
+    if stray := next((name for name in flags if name not in known), None):
+        raise unknown("argument", stray, known)
+    options = PrepareOptions(**flags | ({"size": show_shape(expect.shape[:2])} if expect else {}))
     paths = _in_order([sources] if isinstance(sources, str | os.PathLike) else sources)
-    targets = claim_targets(Path(out), options, paths)
     try:
-        with file_errors("write", out), warnings.catch_warnings():
+        with file_errors("write", out), memory_errors(paths[0]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")  # of odd metadata, and sizes that we limit
-            targets[0].path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.closing(Stage(targets[0].path.parent)) as stage:
-                records = _prepare(paths, targets, options, expect, stage)
+            with _Preparation(paths, Path(out), options, expect) as preparation:
+                records = preparation.run()
     except sqlite3.Error as error:
         raise FlowsError(f"cannot sort the names ({error}): set TMPDIR to a folder with room") from error
     for path in records:
@@ -114,81 +77,223 @@ def prepare(
     return records
 
 
-def _prepare(
-    sources: list[Path], targets: list[Target], options: PrepareOptions, expect: Expected | None, stage: Stage
-) -> dict[Path, Record]:
-    request = Request(options, targets[0].path.parent, has_several=len(sources) > 1)
-    size = None if options.size is None else parse_size(options.size)
-    selection = Selection(sources, options.split, size, is_published=expect is not None)
-    converter = Converter(request, may_resize=expect is None)
-    classes = Classes(request.scratch, sources) if options.labels else None
-    walk = Walk(sources, request, selection, classes, {t.path for t in targets if t.is_derived})
-    with contextlib.closing(converter.batches(walk)) as batches:
-        tallies = _fill(stage, batches, classes, expect.images if expect else None)
+class _Preparation(contextlib.ExitStack):
+    """One call of `prepare`. Leaving it removes its temporary files."""
 
-    chosen = selection.chosen(tallies)
-    tally = sum((tallies[part] for part in chosen), _Tally())
-    strays = f"{walk.passed_over:,} other file(s), such as {', '.join(walk.first_passed_over)}"
-    if walk.raw_files:
-        log.warning(
-            "passed over %s camera RAW file(s): develop them to TIFF to use them", f"{walk.raw_files:,}"
+    def __init__(self, sources: list[Path], out: Path, options: PrepareOptions, expect: Expected | None):
+        super().__init__()
+        self.sources, self.options, self.expect = sources, options, expect
+        self.destination = destination = Destination(out, options, sources)
+        size = None if options.size is None else parse_size(options.size)
+        destination.claim(self._likely_splits(), size)  # to refuse before the work, not after it
+        destination.folder.mkdir(parents=True, exist_ok=True)
+        self.every_split = destination.is_folder and options.split is None
+        context = ReadContext(options, destination.folder, len(sources) > 1, self.every_split)
+        self.selection = Selection(sources, options.split, size, self.every_split, is_published=bool(expect))
+        self.converter = Converter(context, may_resize=not expect)
+        self.finder = (
+            self.enter_context(contextlib.closing(LabelFinder(context, sources))) if options.labels else None
         )
-    if not tally.count or converter.size is None:
-        raise FlowsError(
-            f"found no readable images in {', '.join(map(str, sources[:3]))}"
-            + (f", only {strays}" if walk.passed_over and not sources[0].is_file() else "")
-            + ": `flows prepare --help` lists the formats"
+        self.staging = self.enter_context(contextlib.closing(Staging(destination.folder)))
+        self.walk = Walk(sources, context, self.selection, self.finder, destination.earlier_outputs())
+
+    def _likely_splits(self) -> list[str]:
+        if self.options.set_aside:
+            return ["train", "valid"]
+        if not self.destination.is_folder:
+            return ["train"]
+        split = self.options.split or names.split_of_source(self.sources[0])
+        return [split] if split in ("train", "valid", "test") else ["train", "valid"]
+
+    def run(self) -> dict[Path, Record]:
+        staging, options, selection = self.staging, self.options, self.selection
+        rows = self._read()
+        splits, sizes = selection.chosen_splits(), selection.chosen_sizes()
+        wanted = (rows["start"] >= 0) & staging.of_origins(
+            rows, lambda origin: selection.split_of(origin.subset) in splits and origin.subset.size in sizes
+        ).astype(bool)
+        if not wanted.any() or self.converter.size is None:
+            raise self._no_images()
+        channels = options.channels or int(rows["channels"][wanted].max())
+        shape = (*self.converter.size, channels)
+        is_copy = find_copies(staging, rows, shape, options.labels)
+        wanted &= ~is_copy
+        if self.expect and (wanted.sum(), shape) != self.expect:
+            raise FlowsError(
+                f"found {wanted.sum():,} images of {show_shape(shape)} for the {options.split} split, but "
+                f"the published set has {self.expect.images:,} of {show_shape(self.expect.shape)}: is a "
+                "file missing?"
+            )
+        staging.quantizer.require_full_use()
+        self._log_changes(rows[wanted], shape)
+
+        numbers = staging.of_origins(rows, lambda origin: _SPLITS.index(selection.split_of(origin.subset)))
+        by_split = {_SPLITS[n]: at[~is_copy[at]] for n, at in positions_by(numbers).items()}
+        labels = self.finder.resolve(staging, rows, by_split, is_copy) if self.finder else None
+        outputs = self._name_outputs(
+            {s: at[wanted[at]] for s, at in by_split.items() if wanted[at].any()}, labels
         )
-    if walk.passed_over:
-        log.info("passed over %s", strays)
-    shape = (*converter.size, options.channels or max(tally.channels))
-    if expect and (tally.count, shape) != expect:
-        raise FlowsError(
-            f"found {tally.count:,} images of {show_shape(shape)} for {targets[0].path.name}, but the "
-            f"published set has {expect.images:,} of {show_shape(expect.shape)}: is a file missing?"
+        datasets = {name: self._dataset(name, rows, at, labels, shape) for name, at in outputs.items()}
+        needs_valid = (
+            self.destination.is_folder and options.split in (None, "all") and "valid" not in datasets
         )
-    for depth, (peak, label) in tally.ranges.items():
-        require_full_use(
-            peak, depth, f"the {depth}-bit images have values up to {peak:g} only ({names.printable(label)})"
+        if options.set_aside or (needs_valid and "train" in datasets):
+            datasets |= self._set_aside(datasets, shape)
+        return self.destination.write({s: datasets[s] for s in _SPLITS if s in datasets}, staging, shape)
+
+    def _read(self) -> np.ndarray:
+        total = self.expect.images if self.expect else None
+        with (
+            Meter(0, total, "images read") as meter,
+            contextlib.closing(self.converter.batches(self.walk)) as batches,
+        ):
+            for batch in batches:
+                self.staging.add(batch)
+                meter.advance(0 if batch.images is None else len(batch.images))
+        if count := self.walk.raw_files:
+            log.warning("passed over %s camera RAW file(s): develop them to TIFF to use them", f"{count:,}")
+        return self.staging.sorted_rows()
+
+    def _other_files(self) -> str:
+        return f"{self.walk.passed_over:,} other file(s), such as {', '.join(self.walk.first_passed_over)}"
+
+    def _no_images(self) -> FlowsError:
+        only = f", only {self._other_files()}" if self.walk.passed_over and self.sources[0].is_dir() else ""
+        sources = ", ".join(map(str, self.sources[:3]))
+        return FlowsError(
+            f"found no readable images in {sources}{only}: `flows prepare --help` lists the formats"
         )
-    _point_out(tally, options, walk.thumbnails)
 
-    parts = {number for number, part in enumerate(tallies) if part in chosen}
-    record, labels = _record(sources, options, tally, walk.passed_over), None
-    if classes:
-        labels, record["class_names"] = classes.resolve(stage.codes(parts), selection.reference)
-    outputs = _outputs(targets, stage.blocks(parts, shape), tally.count, record, options)
-    with Meter(0, tally.count, "images written") as meter:
-        return write_outputs(_counted(stage.blocks(parts, shape), meter), shape, outputs, labels)
+    def _log_changes(self, rows: np.ndarray, shape: Shape) -> None:
+        """Say what would change a score without the user having asked for it in so many words."""
+        (resized, enlarged), thumbnails = _count_resized(rows, shape), self.walk.thumbnails
+        if self.walk.passed_over:
+            log.info("passed over %s", self._other_files())
+        if self.staging.broken:
+            log.warning("skipped %s broken image(s)", f"{self.staging.broken.total():,}")
+        if resized:
+            log.info("cropped and resized %s of %s images", f"{resized:,}", f"{len(rows):,}")
+        if enlarged:
+            log.warning("enlarged %s image(s) smaller than --size, which flatters bits/dim", f"{enlarged:,}")
+        if shape[2] == 1 and self.options.channels is None:
+            log.info("every image is grey, so one channel is kept (--channels 3 overrides)")
+        if self.staging.quantizer.has_rounded:
+            log.warning("some values lie between the 256 levels; they are rounded to the nearest")
+        if 0 < thumbnails < len(rows):
+            log.warning(
+                "%s image(s) are named as thumbnails: remove those whose originals are there too",
+                f"{thumbnails:,}",
+            )
+        if self.options.pixel_range == "5bit":
+            log.warning("the 5-bit levels are stored times 8: train on them with --bits 5")
+
+    def _name_outputs(
+        self, splits: dict[str | None, np.ndarray], labels: Labels | None
+    ) -> dict[str, np.ndarray]:
+        """The positions of the rows of each output, from those of the source's splits."""
+        problems, asked = labels.problems if labels else {}, self.options.split
+        if "test" in problems and self.every_split and len(splits) > 1:
+            log.info("the test split is written without labels: %s", problems["test"])
+            problems = {split: error for split, error in problems.items() if split != "test"}
+        elif self.every_split and {"train", "test"} == set(splits) and not self.options.set_aside:
+            log.info("the source has no validation split, so its test images are written as valid")
+            return self._name_outputs({"train": splits["train"], "valid": splits["test"]}, labels)
+        if error := next((problems[split] for split in splits if split in problems), None):
+            raise error
+        if self.every_split:
+            return {split or "train": positions for split, positions in splits.items()}
+        is_named = self.destination.is_folder and asked != "all" and not self.options.set_aside
+        return {str(asked) if is_named else "train": np.sort(np.concatenate(list(splits.values())))}
+
+    def _dataset(
+        self, name: str, all_rows: np.ndarray, positions: np.ndarray, labels: Labels | None, shape: Shape
+    ) -> Dataset:
+        options, rows, every_origin = self.options, all_rows[positions], list(self.staging.origins)
+        origins = [every_origin[number] for number in np.unique(rows["origin"])]
+        subsets = {origin.subset for origin in origins}
+        resized, enlarged = _count_resized(rows, shape)
+        crop = options.size if options.patches else options.crop
+        if resized or crop:
+            method = (
+                "random crops" if options.patches else "centre crop" + ", then area resize" * bool(resized)
+            )
+            resizing: Record | None = {"method": method, "images": resized, "enlarged": enlarged} | (
+                {"crop": show_shape(parse_size(crop))} if crop else {}
+            )
+        else:  # what was done when these images were first prepared
+            resizing = next((dict(o.metadata.resizing) for o in origins if o.metadata.resizing), None)
+        version, evidence = versions.version_of(
+            origins, len(rows), options.data_version, bool(resized or crop)
+        )
+        record = {
+            "source": self.destination.source_names(),
+            "format": ", ".join(sorted({origin.format for origin in origins})),
+            "split": name if self.every_split else options.split,
+            "version": version,
+            "version_from": evidence,
+            "resizing": resizing,
+            "pixel_range": options.pixel_range or f"{max(self.staging.quantizer.peaks, default=8)}bit",
+            "passed_over": self.walk.passed_over,
+            "skipped_broken": sum(
+                n for at, n in self.staging.broken.items() if every_origin[at].subset in subsets
+            ),
+            "holdout": None,
+            "flowbits": __version__,
+        }
+        if labels is None or labels.numbers[positions].min() < 0:
+            return Dataset(rows, None, record)
+        return Dataset(rows, labels.numbers[positions], record | {"class_names": labels.class_names})
+
+    def _set_aside(self, datasets: dict[str, Dataset], shape: Shape) -> dict[str, Dataset]:
+        """The training split in two. Equal images stay on one side, and so do the patches of one image."""
+        if "valid" in datasets or "train" not in datasets:
+            raise FlowsError(
+                "--set-aside is for training images without a validation split: pass --split train"
+            )
+        (rows, labels, record), patches = datasets["train"], self.options.patches or 1
+        count = len(rows)
+        share = self.options.set_aside or min(_ASIDE_SHARE, _MAX_ASIDE / count)
+        wanted = max(1, round((share * count if share < 1 else share) / patches))
+        hashes = self.staging.hashes(rows, shape).reshape(-1, patches).sum(1)
+        aside = _draw_aside(hashes, wanted, self.options.seed).repeat(patches)
+        if aside.all():
+            raise FlowsError(
+                f"setting aside {wanted:,} of the {len(hashes):,} images, with their duplicates, leaves "
+                "none to train on: lower --set-aside, or give a .npy file as --out"
+            )
+        if not self.options.set_aside:
+            log.info("found no validation split, so %s images are set aside as one", f"{aside.sum():,}")
+        elif aside.sum() != wanted * patches:
+            log.warning("%s images are set aside, to keep duplicates on one side", f"{aside.sum():,}")
+        record = record | {"holdout": {"images": int(aside.sum()), "of": count, "seed": self.options.seed}}
+        return {
+            split: Dataset(rows[mask], None if labels is None else labels[mask], record | {"split": split})
+            for split, mask in [("train", ~aside), ("valid", aside)]
+        }
 
 
-def _fill(
-    stage: Stage, batches: Iterable[Batch], classes: Classes | None, total: int | None
-) -> dict[Part, _Tally]:
-    """Put all images on the stage, where a part's number is its position in the result."""
-    tallies: dict[Part, _Tally] = {}
-    skipped = itertools.count()
-    with Meter(0, total, "images read") as meter:
-        for batch in batches:
-            part = batch.found[0][0].part
-            tallies[part] = tallies.get(part, _Tally()) + _Tally.of(batch)
-            for problem in batch.broken:
-                if next(skipped) < _MAX_NAMED:
-                    log.warning("skipped: %s", problem)
-            if batch.images is not None:
-                runs = [
-                    (place.key, count, classes.codes(place, piece, count).tobytes() if classes else b"")
-                    for place, piece, count in batch.runs
-                ]
-                stage.add(batch.images, runs, list(tallies).index(part))
-                meter.advance(len(batch.images))
-    return tallies
+def _count_resized(rows: np.ndarray, shape: Shape) -> tuple[int, int]:
+    """How many images were resized, and how many of those enlarged."""
+    return int((rows["size"] != shape[:2]).any(1).sum()), int((rows["size"] < shape[:2]).any(1).sum())
 
 
-def _counted(blocks: Iterable[np.ndarray], meter: Meter) -> Iterator[np.ndarray]:
-    for block in blocks:
-        yield block
-        meter.advance(len(block))
+def _draw_aside(hashes: np.ndarray, wanted: int, seed: int) -> np.ndarray:
+    """For each image, whether it is among `wanted` drawn at random, or as nearly so many as can be while
+    equal images stay together. This is selection sampling, in which an image stands for all its copies."""
+    _, first, group_of, sizes = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
+    uniform = random.Random(seed).random  # whose sequence Python promises to keep
+    taken, left = np.zeros(len(sizes), bool), len(hashes)
+    for group in np.argsort(first):
+        size = int(sizes[group])
+        if uniform() * left < wanted and size <= wanted:
+            taken[group], wanted = True, wanted - size
+        left -= size
+    for group in np.flatnonzero(~taken) if wanted else ():  # in the order of hashes, which is random
+        if sizes[group] <= wanted:
+            taken[group], wanted = True, wanted - sizes[group]
+    if not taken.any():
+        taken[sizes.argmin()] = True
+    return taken[group_of]
 
 
 def _in_order(sources: Sequence[PathLike]) -> list[Path]:
@@ -210,86 +315,10 @@ def _in_order(sources: Sequence[PathLike]) -> list[Path]:
     return [path for _, run in runs for path in sorted(run, key=lambda path: names.natural_key(str(path)))]
 
 
-def _point_out(tally: _Tally, options: PrepareOptions, thumbnails: int) -> None:
-    """Say what would change a score without the user having asked for it in so many words."""
-    if tally.broken:
-        log.warning("skipped %s broken image(s)", f"{tally.broken:,}")
-    if tally.resized:
-        log.info("cropped and resized %s of %s images", f"{tally.resized:,}", f"{tally.count:,}")
-    if tally.enlarged:
-        log.warning(
-            "enlarged %s image(s) smaller than --size, which flatters bits/dim", f"{tally.enlarged:,}"
-        )
-    if tally.channels == {1} and options.channels is None:
-        log.info("every image is grey, so one channel is kept (--channels 3 overrides)")
-    if tally.rounded:
-        log.warning("some values lie between the 256 levels; they are rounded to the nearest")
-    if 0 < thumbnails < tally.count:
-        log.warning(
-            "%s image(s) are named as thumbnails: remove those whose originals are there too",
-            f"{thumbnails:,}",
-        )
-    if options.pixel_range == "5bit":
-        log.warning("the 5-bit levels are stored times 8: train on them with --bits 5")
-
-
-def _record(sources: list[Path], options: PrepareOptions, tally: _Tally, passed_over: int) -> Record:
-    declared = None if options.data_version is None else parse_version(options.data_version)
-    detected = versions.detect({about.version for about in tally.about}, tally.files, tally.count)
-    resizing = _resizing(tally, options)
-    version, evidence = versions.settle(declared, detected, tally.resized > 0 or options.crop is not None)
-    return {
-        "source": source_names(sources),
-        "format": ", ".join(sorted(tally.formats)),
-        "split": options.split,
-        "version": version,
-        "version_from": evidence,
-        "resizing": resizing,
-        "pixel_range": options.pixel_range or f"{max(tally.ranges, default=8)}bit",
-        "passed_over": passed_over,
-        "skipped_broken": tally.broken,
-        "holdout": None,
-        "flowbits": __version__,
-    }
-
-
-def _resizing(tally: _Tally, options: PrepareOptions) -> Record | None:
-    """What was done to the images now, or else when they were first prepared."""
-    if not (tally.resized or options.crop):
-        return next((dict(about.resizing) for about in tally.about if about.resizing), None)
-    crop = {"crop": show_shape(parse_size(options.crop))} if options.crop else {}
-    method = RESIZING if tally.resized else "centre crop"
-    return {"method": method, "images": tally.resized, "enlarged": tally.enlarged, **crop}
-
-
-def _outputs(
-    targets: list[Target], blocks: Iterable[np.ndarray], count: int, record: Record, options: PrepareOptions
-) -> list[Output]:
-    records = [record | {"recipe": target.recipe} for target in targets]
-    if (share := options.set_aside) is None:
-        return [Output(targets[0].path, np.ones(count, bool), records[0])]
-    wanted = max(1, round(share * count)) if share < 1 else int(share)
-    aside = draw_aside(blocks, wanted, options.seed) if wanted < count else np.ones(count, bool)
-    if aside.all():
-        raise FlowsError(
-            f"setting aside {wanted:,} images with their duplicates leaves none of the {count:,} to "
-            "train on: lower --set-aside (--holdout)"
-        )
-    if aside.sum() != wanted:
-        log.warning(
-            "%s images are set aside, not %s, to keep duplicates on one side",
-            f"{aside.sum():,}",
-            f"{wanted:,}",
-        )
-    holdout = {"holdout": {"images": int(aside.sum()), "of": count, "seed": options.seed}}
-    return [
-        Output(targets[0].path, ~aside, records[0] | holdout | {"split": "train"}),
-        Output(targets[1].path, aside, records[1] | holdout | {"split": "valid"}),
-    ]
-
-
 def describe(path: Path, record: Record) -> str:
-    text = f"{path}: {record['count']:,} images of {show_shape(record['shape'])}, version {record['version']}"
+    text = f"{path}: {record['count']:,} images of {show_shape(record['shape'])}"
+    if record["version"] != UNKNOWN:
+        text += f", version {record['version']}"
     if record.get("labels_digest"):
         classes = record["class_names"] or []
         listed = f" of {len(classes):,} classes ({', '.join(classes[:3])}{', …' * (len(classes) > 3)})"

@@ -1,9 +1,10 @@
 """Files of one record per image: MNIST's idx, CIFAR's binary version, TFRecords, parquet, LMDB."""
 
 import contextlib
-import functools
+import importlib
 import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -11,36 +12,51 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
-import google_crc32c
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
+from google.protobuf.message import DecodeError
 
+from flows.data.arrays import flat_shape
 from flows.data.labels import LABEL_KEYS, checked_labels
-from flows.data.options import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_PIXELS
+from flows.data.options import MAX_CHANNELS
+from flows.data.pixels import channels_last
 from flows.data.provenance import CHRABASZCZ, UNKNOWN, VAN_DEN_OORD
 from flows.data.splits import SPLIT_OF, WORDS
 from flows.errors import FlowsError, unknown
+from flows.ingest import names
 from flows.ingest.decode import image_format
-from flows.ingest.entry import About, Entry, Piece, Request, read_exactly, rows_per_block
-from flows.ingest.picture import BrokenImage, Picture, import_extra
+from flows.ingest.decoded import BrokenImage, Decoded, import_extra
+from flows.ingest.entry import Chunk, FileEntry, Metadata, ReadContext, read_exactly, rows_per_block
+from flows.ingest.options import MAX_PIXELS
+
+log = logging.getLogger("flows")
 
 IDX_MAGIC = b"\0\0\x08\x03"  # unsigned bytes in three dimensions
 _CIFAR_PIXELS = 3 * 32 * 32
 _CIFAR_CLASSES = ((10,), (20, 100))  # a record starts with one label in CIFAR-10, and two in CIFAR-100
 
 
-def read_idx(entry: Entry, request: Request) -> Iterator[Piece]:
+def read_idx(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
     stream = entry.stream()
     count, height, width = struct.unpack(">4xIII", read_exactly(stream, 16))
     if not 0 < height * width <= MAX_PIXELS:
-        raise FlowsError(f"{entry.label} claims {height}x{width} images; the limit is {MAX_PIXELS:,} pixels")
-    step = rows_per_block(height * width)
+        raise FlowsError(
+            f"{entry.location} claims {height}x{width} images; the limit is {MAX_PIXELS:,} pixels"
+        )
+    step, is_transposed = rows_per_block(height * width), is_emnist(entry)
     for start in range(0, count, step):
         data = read_exactly(stream, min(step, count - start) * height * width)
         images = np.frombuffer(data, np.uint8).reshape(-1, height, width, 1)
-        yield Piece(entry.label, Picture(images), About(has_label_file=True))
+        images = images.swapaxes(1, 2) if is_transposed else images
+        yield Chunk(entry.location, Decoded(images), Metadata(has_label_file=True))
     if stream.read(1):
         raise ValueError("it is longer than its header says")
+
+
+def is_emnist(entry: FileEntry) -> bool:
+    """EMNIST's files hold every image transposed, and only their names tell."""
+    if is_named := entry.basename.startswith("emnist-"):
+        log.info("%s holds its images transposed, as EMNIST does; they are turned upright", entry.basename)
+    return is_named
 
 
 def _labels_fit(data: bytes, classes: tuple[int, ...]) -> bool:
@@ -48,10 +64,10 @@ def _labels_fit(data: bytes, classes: tuple[int, ...]) -> bool:
     return all(max(data[at::step], default=count) < count for at, count in enumerate(classes))
 
 
-def cifar_classes(entry: Entry) -> tuple[int, ...] | None:
+def cifar_classes(entry: FileEntry) -> tuple[int, ...] | None:
     """There is no header: a CIFAR file is a whole number of records that each start with possible labels."""
     named = entry.basename.endswith(".bin")
-    if not named and not (entry.size and entry.head.strip(b"\0") and (entry.given or entry.rest)):
+    if not named and not (entry.size and entry.head.strip(b"\0") and (entry.is_given or entry.rest)):
         return None
     for classes in _CIFAR_CLASSES:
         if (entry.size or 0) % (len(classes) + _CIFAR_PIXELS) == 0 and _labels_fit(entry.head, classes):
@@ -59,7 +75,7 @@ def cifar_classes(entry: Entry) -> tuple[int, ...] | None:
     return None
 
 
-def read_cifar(entry: Entry, request: Request) -> Iterator[Piece]:
+def read_cifar(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
     classes, stream = cifar_classes(entry) or (), entry.stream()
     record_bytes = len(classes) + _CIFAR_PIXELS
     while data := stream.read(rows_per_block(record_bytes) * record_bytes):
@@ -67,24 +83,9 @@ def read_cifar(entry: Entry, request: Request) -> Iterator[Piece]:
             raise ValueError("it is not made of whole CIFAR records")
         rows = np.frombuffer(data, np.uint8).reshape(-1, record_bytes)
         images = rows[:, len(classes) :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-        yield Piece(entry.label, Picture(images), labels=rows[:, len(classes) - 1].astype(np.int64))
+        yield Chunk(entry.location, Decoded(images), labels=rows[:, len(classes) - 1].astype(np.int64))
 
 
-# As much of tf.train.Example as images need.
-_SCHEMA = """
-name: "example.proto"
-message_type { name: "Example" field { name: "features" number: 1 type: TYPE_MESSAGE type_name: "Features" } }
-message_type { name: "Features"
-    field { name: "items" number: 1 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: "Item" } }
-message_type { name: "Item"
-    field { name: "key" number: 1 type: TYPE_STRING }
-    field { name: "value" number: 2 type: TYPE_MESSAGE type_name: "Feature" } }
-message_type { name: "Feature"
-    field { name: "strings" number: 1 type: TYPE_MESSAGE type_name: "Strings" }
-    field { name: "ints" number: 3 type: TYPE_MESSAGE type_name: "Ints" } }
-message_type { name: "Strings" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
-message_type { name: "Ints" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
-"""
 # TensorFlow Datasets puts the set's name in each file's; Glow's files have it only in their folder's.
 _VERSIONS = {
     r"downsampled_imagenet-[^/]*$|imagenet[-_]oord[^/]*/([^/]+/)?[^/]+$": VAN_DEN_OORD,
@@ -92,55 +93,36 @@ _VERSIONS = {
 }
 
 
-@functools.cache
-def _example_type() -> Any:
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+def is_tfrecord(entry: FileEntry) -> bool:
+    """There is no signature. The file starts with a length and its checksum, and then with an Example whose
+    only field fills that length."""
+    match = re.match(rb"(?s)(.{4})\0{4}.{4}\n([\x80-\xff]{0,4}[\0-\x7f])", entry.head)
+    if not match:
+        return False
+    field_bytes = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(match[2]))
+    return int.from_bytes(match[1], "little") == 1 + len(match[2]) + field_bytes
 
 
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
-
-
-def is_tfrecord(head: bytes) -> bool:
-    return head[8:12] == _checksum(head[:8])
-
-
-def read_tfrecords(entry: Entry, request: Request) -> Iterator[Piece]:
-    """A record is: length (uint64), its checksum, a serialised `tf.train.Example`, its checksum."""
-    path = os.path.abspath(entry.label).lower()
-    version = next((version for name, version in _VERSIONS.items() if re.search(name, path)), UNKNOWN)
-    stream, about = entry.stream(), About(version)
-    for number in itertools.count():
-        if not (header := stream.read(12)):
-            return
-        label, size = f"{entry.label}, record {number}", int.from_bytes(header[:8], "little")
-        if not is_tfrecord(header):
-            raise ValueError(f"record {number} has a bad header")
-        if size > MAX_IMAGE_BYTES:
-            raise FlowsError(f"{label} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
-        record = read_exactly(stream, size)
-        if read_exactly(stream, 4) != _checksum(record):
-            yield Piece(label, BrokenImage("is damaged (it fails its checksum)"), about)
-            continue
-        features = _features(record)
-        if (image := _example_image(features, label, request)) is not None:
-            key = _label_column([key for key, feature in features.items() if feature.ints.value])
-            values = features[key].ints.value if key and request.options.labels else None
-            yield Piece(label, image, about, None if values is None else checked_labels(values, 1, label))
-        elif number == 0:
-            return  # records of something else
-        else:
-            yield Piece(label, BrokenImage("holds no image"), about)
-
-
-def _features(record: bytes) -> dict[str, Any]:
-    try:
-        return {item.key: item.value for item in _example_type().FromString(record).features.items}
-    except message.DecodeError:
-        return {}
+def read_tfrecords(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
+    """Each record is a `tf.train.Example` with an encoded `image`, or with raw `data` and its `shape`."""
+    tf = importlib.import_module("flows.backend").tf  # no other format has to wait for TensorFlow to load
+    path = os.path.abspath(entry.location).lower()
+    metadata = Metadata(next((found for name, found in _VERSIONS.items() if re.search(name, path)), UNKNOWN))
+    with entry.on_disk(context.scratch) as file:
+        try:
+            for number, record in enumerate(tf.compat.v1.io.tf_record_iterator(f"/dev/fd/{file.fileno()}")):
+                location = f"{entry.location}, record {number}"
+                features = dict(tf.train.Example.FromString(record).features.feature)
+                image = _example_image(features, location, context)
+                if image is None and number == 0:
+                    return  # records of something else
+                key = context.options.labels and _label_column(
+                    [k for k in features if features[k].int64_list.value]
+                )
+                labels = checked_labels(features[key].int64_list.value, 1, location) if key else None
+                yield Chunk(location, image or BrokenImage("holds no image"), metadata, labels)
+        except (tf.errors.DataLossError, DecodeError) as error:
+            raise ValueError(getattr(error, "message", error)) from error
 
 
 def _label_column(keys: list[str]) -> str | None:
@@ -148,117 +130,149 @@ def _label_column(keys: list[str]) -> str | None:
 
 
 def _example_image(
-    features: dict[str, Any], label: str, request: Request
-) -> bytes | Picture | BrokenImage | None:
-    key, layout = request.options.array_key, request.options.layout
-    strings = {name: feature.strings.value[0] for name, feature in features.items() if feature.strings.value}
+    features: dict[str, Any], location: str, context: ReadContext
+) -> bytes | Decoded | BrokenImage | None:
+    key, layout = context.options.array_key, context.options.layout
+    strings = {name: item.bytes_list.value[0] for name, item in features.items() if item.bytes_list.value}
     if key not in (None, "data") or "data" not in strings or "shape" not in features:
         return strings.get(key) if key else strings.get("image", strings.get("image/encoded"))
-    shape, data = tuple(features["shape"].ints.value), strings["data"]
+    shape, data = tuple(features["shape"].int64_list.value), strings["data"]
     if len(shape) not in (2, 3) or min(shape) < 1 or math.prod(shape) != len(data):
         return BrokenImage(f"has shape {shape} and {len(data):,} bytes, so is not a uint8 image")
     image = np.frombuffer(data, np.uint8).reshape(shape)
     if image.ndim == 2:
-        return Picture(image[None, ..., None])
+        return Decoded(image[None, ..., None])
     # Glow stores channels last; FFHQ and CelebA-HQ, first.
     layout = layout or ("nhwc" if shape[2] in (1, 3) else "nchw" if shape[0] in (1, 3) else None)
     image = image.transpose(1, 2, 0) if layout == "nchw" else image
     if layout not in ("nhwc", "nchw") or image.shape[2] > MAX_CHANNELS:
-        raise FlowsError(f"{label} has shape {shape}: say where its channels are, with --layout nhwc or nchw")
-    return Picture(image[None])
+        raise FlowsError(
+            f"{location} has shape {shape}: say where its channels are, with --layout nhwc or nchw"
+        )
+    return Decoded(image[None])
 
 
-PARQUET_MAGIC = b"PAR1"
-
-
-def read_parquet(entry: Entry, request: Request) -> Iterator[Piece]:
+def read_parquet(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
     """Hugging Face's form: one column holds structs whose `bytes` are an encoded image."""
     arrow, parquet = (
-        import_extra(name, "parquet", f"{entry.label}, a parquet file,")
+        import_extra(name, "parquet", f"{entry.location}, a parquet file,")
         for name in ("pyarrow", "pyarrow.parquet")
     )
-    with entry.on_disk(request.scratch) as file:
+    with entry.on_disk(context.scratch) as file:
         try:
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             structs = [field for field in table.schema_arrow if arrow.types.is_struct(field.type)]
             columns = [field.name for field in structs if field.type.get_field_index("bytes") >= 0]
             if columns:
-                column = _choose_column(columns, request.options.array_key, entry.label)
-                labels = _label_column(table.schema_arrow.names) if request.options.labels else None
+                column = _choose_column(columns, context.options.array_key, entry.location)
+                labels = _label_column(table.schema_arrow.names) if context.options.labels else None
                 yield from _parquet_images(table, column, labels, entry)
         except arrow.ArrowException as error:
             raise ValueError(str(error).partition("\n")[0]) from error
 
 
-def _choose_column(columns: list[str], wanted: str | None, label: str) -> str:
+def _choose_column(columns: list[str], wanted: str | None, location: str) -> str:
     if wanted is None and len(columns) > 1:
         raise FlowsError(
-            f"{label} has several image columns ({', '.join(columns)}): pick one with --array-key"
+            f"{location} has several image columns ({', '.join(columns)}): pick one with --array-key"
         )
     if wanted is not None and wanted not in columns:
-        raise FlowsError(f"{label}: {unknown('--array-key', wanted, columns)}")
+        raise FlowsError(f"{location}: {unknown('--array-key', wanted, columns)}")
     return wanted or columns[0]
 
 
-def _parquet_images(table: Any, column: str, labels: str | None, entry: Entry) -> Iterator[Piece]:
-    about, numbers = About(), itertools.count()
+def _parquet_images(table: Any, column: str, labels: str | None, entry: FileEntry) -> Iterator[Chunk]:
+    metadata, numbers = Metadata(), itertools.count()
     with contextlib.suppress(LookupError, TypeError, ValueError):
         features = json.loads(table.schema_arrow.metadata[b"huggingface"])["info"]["features"]
-        about = About(class_names=tuple(map(str, features[labels]["names"])))
+        metadata = Metadata(class_names=tuple(map(str, features[labels]["names"])))
     columns = [column, labels] if labels else [column]
     for group in range(table.num_row_groups):
         entry.budget.spend(table.metadata.row_group(group).total_byte_size)
         for batch in table.iter_batches(64, row_groups=[group], columns=columns, use_threads=False):
             for row in batch.to_pylist():
-                label, data = f"{entry.label}, row {next(numbers)}", row[column] and row[column]["bytes"]
+                location, data = (
+                    f"{entry.location}, row {next(numbers)}",
+                    row[column] and row[column]["bytes"],
+                )
                 own = row.get(labels)
                 if labels and not isinstance(own, str):
-                    own = checked_labels([own], 1, label)
-                yield Piece(
-                    label, data if isinstance(data, bytes) else BrokenImage("holds no image"), about, own
+                    own = checked_labels([own], 1, location)
+                yield Chunk(
+                    location,
+                    data if isinstance(data, bytes) else BrokenImage("holds no image"),
+                    metadata,
+                    own,
                 )
 
 
-_LMDB_BYTES = 32 << 20
+_LMDB_BYTES = 8 << 20
 
 
-def is_lmdb(entry: Entry) -> bool:
+def is_lmdb(entry: FileEntry) -> bool:
     return entry.head[16:20] == b"\xde\xc0\xef\xbe"
 
 
-def read_lmdb(entry: Entry, request: Request) -> Iterator[Piece]:
-    """LSUN's form: each value is an encoded image, and the folder is named for its class."""
-    lmdb = import_extra("lmdb", "lmdb", f"{entry.label}, an LMDB database,")
-    folder = os.path.basename(os.path.dirname(os.path.abspath(entry.label)))
+def read_lmdb(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
+    """Each value is an encoded image, or the bare pixels of one. LSUN names a database for its class."""
+    lmdb = import_extra("lmdb", "lmdb", f"{entry.location}, an LMDB database,")
+    folder = os.path.basename(os.path.dirname(os.path.abspath(entry.location)))
     named = re.fullmatch(rf"(.+)_({WORDS})_lmdb", folder)
-    about = About(split=SPLIT_OF[named[2]] if named else None)
-    with entry.on_disk(request.scratch) as file:
+    split, class_name = (SPLIT_OF[named[2]], named[1]) if named else (None, None)
+    layout: Any = context.options.layout
+    with entry.on_disk(context.scratch) as file:
         try:
-            values = _lmdb_values(lmdb, file)
-            first = list(itertools.islice(values, 16))
-            if any(image_format(value) for _, value in first):
-                for key, value in itertools.chain(first, values):
-                    label = f"{entry.label}, key {key[:80].decode('latin-1')}"
-                    yield Piece(label, value, about, named[1] if named else None)
+            first = [value for _, value in itertools.islice(_lmdb_items(lmdb, file), 16)]
+            are_encoded = any(map(image_format, first))
+            if not are_encoded and not (len(set(map(len, first))) == 1 and flat_shape(len(first[0]))):
+                return
+            # Bare pixels are keyed by numbers that are not padded, so that the database has 10 before 2.
+            keys = (
+                None if are_encoded else sorted((key for key, _ in _lmdb_items(lmdb, file)), key=_key_order)
+            )
+            for key, value in _lmdb_items(lmdb, file, keys):
+                location, row = (
+                    f"{entry.location}, key {key[:80].decode('latin-1')}",
+                    np.frombuffer(value, np.uint8),
+                )
+                image = value if are_encoded else Decoded(channels_last(row[None], layout, location))
+                series = re.fullmatch(
+                    rb"(\d{1,4})-\d+", key
+                )  # SIZE-INDEX, where each image has several sizes
+                yield Chunk(
+                    location,
+                    image,
+                    Metadata(split=split, series=series[1].decode() if series else ""),
+                    class_name,
+                )
         except lmdb.Error as error:
             raise ValueError(error) from error
 
 
-def _lmdb_values(lmdb: Any, file: IO[bytes]) -> Iterator[tuple[bytes, bytes]]:
-    """All but the notes, such as a count. It is opened anew every so often, to let go of the pages read."""
-    start, is_done = b"", False
-    while not is_done:
+def _key_order(key: bytes) -> bytes:
+    return names.natural_key(key.decode("latin-1"))
+
+
+def _lmdb_items(lmdb: Any, file: IO[bytes], keys: list[bytes] | None = None) -> Iterator[tuple[bytes, bytes]]:
+    """The items of `keys`, or else all but notes such as a count. The database is opened anew every so
+    often, to let go of the pages that were read."""
+    start, pending = b"", None if keys is None else iter(keys)
+    while True:
+        items, left = [], _LMDB_BYTES
         with lmdb.open(f"/dev/fd/{file.fileno()}", subdir=False, readonly=True, lock=False) as database:
-            if (database.info()["last_pgno"] + 1) * database.stat()["psize"] > os.fstat(
-                file.fileno()
-            ).st_size:
+            needed = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+            if needed > os.fstat(file.fileno()).st_size:
                 raise EOFError("pages are missing")  # reading one would be SIGBUS
             with database.begin() as transaction:
-                cursor, left, is_done = transaction.cursor(), _LMDB_BYTES, True
-                for key, value in cursor if cursor.set_range(start) else ():
-                    if left < 0:
-                        start, is_done = key, False
+                cursor = transaction.cursor()
+                in_order = cursor if cursor.set_range(start) else ()
+                for key, value in ((key, transaction.get(key)) for key in pending) if pending else in_order:
+                    items.append((key, value))
+                    if (left := left - len(value)) < 0:
                         break
-                    left -= len(value)
-                    if image_format(value) or not (key.startswith(b"__") or 0 < len(value) < 32):
-                        yield key, value
+        if not items:
+            return
+        start = items[-1][0] + b"\0"
+        for key, value in items:
+            if image_format(value) or not (key.startswith(b"__") or 0 < len(value) < 32):
+                yield key, value

@@ -1,5 +1,7 @@
-"""Saved arrays: .npy, .npz, HDF5, MATLAB's files, and pickles such as CIFAR's and Chrabaszcz's batches."""
+"""Saved arrays: .npy, .npz, HDF5, MATLAB's files, CSV, and pickles such as CIFAR's batches."""
 
+import functools
+import itertools
 import logging
 import math
 import re
@@ -10,18 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.io
 
 from flows.data import arrays
 from flows.data.arrays import Header
-from flows.data.labels import checked_labels, labels_key, labels_path, npz_labels
-from flows.data.options import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_PIXELS, PixelOptions
+from flows.data.labels import LABEL_KEYS, checked_labels, labels_key, labels_path, npz_labels
+from flows.data.options import MAX_CHANNELS, PixelOptions
 from flows.data.provenance import CHRABASZCZ, beside
-from flows.data.splits import split_of_key
+from flows.data.splits import STANDS_FOR, split_of_key
 from flows.data.store import ImageSet
+from flows.data.tables import column_name, read_lines
 from flows.errors import FlowsError
 from flows.ingest import names
-from flows.ingest.entry import About, Entry, Piece, Request, rows_per_block
-from flows.ingest.picture import Picture, check_size, import_extra
+from flows.ingest.decoded import Decoded, check_size, import_extra
+from flows.ingest.entry import Chunk, FileEntry, Metadata, ReadContext, rows_per_block
+from flows.ingest.options import MAX_IMAGE_BYTES, MAX_PIXELS
+from flows.ingest.records import is_emnist
 from flows.ingest.unpickle import ForeignObject, load_arrays
 
 log = logging.getLogger("flows")
@@ -35,53 +41,103 @@ _FEW = 16  # so many along an axis are as likely to be channels as images
 _NOT_AN_ARRAY = Header((), False, np.dtype(object))
 
 
-def is_pickle(entry: Entry) -> bool:
+def is_pickle(entry: FileEntry) -> bool:
     binary_or_text = rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\0\1]|c[a-z_][\w.]*\n\w+\n(p\d+\n|q[\0\1]|\()"
     return re.match(binary_or_text, entry.head) is not None
 
 
-def is_hdf5(entry: Entry) -> bool:
+def is_hdf5(entry: FileEntry) -> bool:
     return any(entry.head.startswith(_HDF5_MAGIC, start) for start in (0, 512, 1024, 2048))
 
 
-def is_matlab(entry: Entry) -> bool:
+def is_matlab(entry: FileEntry) -> bool:
     return entry.head.startswith(b"MATLAB 5.0 MAT-file")
 
 
-def read_npy(entry: Entry, request: Request) -> Iterator[Piece]:
-    with entry.on_disk(request.scratch) as file:
-        header = arrays.read_header(file, entry.label)
-        if entry.given or _holds_images(header, entry, request):
-            array = arrays.map_array(file, header, entry.label)
-            yield from _pieces(array, entry, request, About(has_label_file=True), path=entry.path)
+def is_npz(entry: FileEntry) -> bool:
+    """A zip whose first member is an array, unless it is called .zip: then it holds files to read in turn."""
+    if not entry.head.startswith(arrays.ZIP_MAGIC) or entry.basename.endswith(".zip"):
+        return False
+    return entry.head[30 : 30 + int.from_bytes(entry.head[26:28], "little")].endswith(b".npy")
 
 
-def read_npz(entry: Entry, request: Request) -> Iterator[Piece]:
-    with entry.on_disk(request.scratch) as file, zipfile.ZipFile(file) as archive:
-        headers = arrays.npz_headers(archive, entry.label)
-        if key := _choose(headers, entry, request):
-            with arrays.at_member(file, archive, key, entry.budget, request.scratch) as member:
-                array = arrays.map_array(member, arrays.read_header(member, entry.label), entry.label)
-            yield from _keyed_pieces(
-                array,
-                key,
-                headers,
-                entry,
-                request,
-                lambda count: npz_labels(archive, key, count, entry.label),
-            )
+def is_pixel_table(entry: FileEntry) -> bool:
+    """A table that starts with 64 or more numbers or numbered columns in a row, and names no image file."""
+    if not entry.basename.endswith((".csv", ".tsv")):
+        return False
+    head = entry.head.replace(b"\0", b"")  # of UTF-16
+    has_pixels = re.search(rb'(\d[" ]*[,;\t][" ]*[a-zA-Z_]*[\d.x]*?){63}\d', head)
+    return bool(has_pixels) and not re.search(rb"(?i)\.(png|jpe?g)", head)
+
+
+def read_pixel_table(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
+    """A row of pixels for each image, as on Kaggle. Without a header, a spare first column is the label."""
+    lines = itertools.dropwhile(lambda line: len(line.cells) < 64, read_lines(entry.stream(), entry.location))
+    if (first := next(lines, None)) is None:
+        return
+    header = [column_name(cell) for cell in first.cells]
+    if any(re.search("[a-z]", name) and not re.fullmatch(r"[\d.e+_]+", name) for name in header):
+        pixels = [at for at, name in enumerate(header) if re.search(r"\d$", name) and "unnamed" not in name]
+        label = [header.index(name) for name in LABEL_KEYS if name in header][:1]
+    else:
+        lines, label = itertools.chain([first], lines), [] if arrays.flat_shape(len(header)) else [0]
+        pixels = list(range(len(label), len(header)))
+    if (shape := arrays.flat_shape(len(pixels))) is None:
+        raise FlowsError(f"{entry.location} has {len(pixels)} columns of pixels, which make no square image")
+    columns = pixels + label * context.options.labels
+    with tempfile.TemporaryFile(dir=context.scratch) as file:
+        for number, cells in lines:
+            try:
+                file.write(np.array([cells[at] for at in columns], np.float32).data)
+            except (ValueError, IndexError) as error:
+                cause = error if isinstance(error, ValueError) else f"it has only {len(cells)} cells"
+                raise FlowsError(f"{entry.location}, row {number}: {cause}") from error
+        count = file.tell() // (4 * len(columns))
+        if not count:
+            return
+        file.seek(0)
+        table = arrays.map_array(file, Header((count, len(columns)), False, np.dtype("f4")), entry.location)
+    images = table[:, : len(pixels)]
+    if shape[2] == 1:
+        images = images.reshape(-1, *shape).swapaxes(1, 2) if is_emnist(entry) else images.reshape(-1, *shape)
+        context = context.with_options(layout="nhwc")
+    yield from _chunks(
+        images,
+        entry,
+        context,
+        Metadata(),
+        lambda n: checked_labels(table[:, -1], n, entry.location) if label else None,
+    )
+
+
+def read_npy(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
+    with entry.on_disk(context.scratch) as file:
+        header = arrays.read_header(file, entry.location)
+        if entry.is_given or _holds_images(header, entry, context):
+            array = arrays.map_array(file, header, entry.location)
+            yield from _chunks(array, entry, context, Metadata(has_label_file=True), path=entry.path)
+
+
+def read_npz(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
+    with entry.on_disk(context.scratch) as file, zipfile.ZipFile(file) as archive:
+        headers = arrays.npz_headers(archive, entry.location)
+        for key in _image_keys(headers, entry, context):
+            with arrays.at_member(file, archive, key, entry.budget, context.scratch) as member:
+                array = arrays.map_array(member, arrays.read_header(member, entry.location), entry.location)
+            labels = functools.partial(npz_labels, archive, key, name=entry.location)
+            yield from _keyed_chunks(array, key, headers, entry, context, labels)
             if archive.getinfo(f"{key}.npy").compress_type == zipfile.ZIP_STORED:
                 with archive.open(f"{key}.npy") as member:  # it was mapped, so its checksum is still unread
                     while member.read(1 << 20):
                         pass
 
 
-def read_pickle(entry: Entry, request: Request) -> Iterator[Piece]:
+def read_pickle(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
     try:
-        items = load_arrays(entry.stream(), request.scratch)
+        items = load_arrays(entry.stream(), context.scratch)
     except ForeignObject as error:
-        problem = f"{entry.label} is a pickle that would run {str(error)[:80]!r}, so it is not loaded"
-        if entry.given or _BATCH_NAME.fullmatch(entry.basename):
+        problem = f"{entry.location} is a pickle that would run {str(error)[:80]!r}, so it is not loaded"
+        if entry.is_given or _BATCH_NAME.fullmatch(entry.basename):
             raise FlowsError(
                 f"{problem}: only arrays and plain values are; save the images as .npy"
             ) from None
@@ -90,11 +146,11 @@ def read_pickle(entry: Entry, request: Request) -> Iterator[Piece]:
     headers = {
         key: _NOT_AN_ARRAY if a is None else Header(a.shape, False, a.dtype) for key, a in items.items()
     }
-    yield from _of_named_arrays(headers, items.get, entry, request)
+    yield from _of_named_arrays(headers, items.get, entry, context)
 
 
-def read_hdf5(entry: Entry, request: Request) -> Iterator[Piece]:
-    h5py = import_extra("h5py", "hdf5", f"{entry.label}, an HDF5 file,")
+def read_hdf5(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
+    h5py = import_extra("h5py", "hdf5", f"{entry.location}, an HDF5 file,")
     is_matlab = entry.head.startswith(b"MATLAB")  # since version 7.3; it stores the axes in reverse
     headers = {}
 
@@ -104,14 +160,14 @@ def read_hdf5(entry: Entry, request: Request) -> Iterator[Piece]:
 
     def load(key: str) -> np.ndarray:
         if root[key].external or root[key].is_virtual:
-            raise FlowsError(f"{entry.label} keeps {key} in other files: give those, or copy it into one")
+            raise FlowsError(f"{entry.location} keeps {key} in other files: give those, or copy it into one")
         entry.budget.spend(headers[key].nbytes)
-        array = _mapped_copy(root[key], f"{entry.label}: {key}", request.scratch)
+        array = _mapped_copy(root[key], f"{entry.location}: {key}", context.scratch)
         return array.T if is_matlab else array
 
-    with entry.on_disk(request.scratch) as file, h5py.File(file, "r") as root:
+    with entry.on_disk(context.scratch) as file, h5py.File(file, "r") as root:
         root.visititems(note)
-        yield from _of_named_arrays(headers, load, entry, request, is_matlab)
+        yield from _of_named_arrays(headers, load, entry, context, is_matlab)
 
 
 def _mapped_copy(dataset: Any, name: str, scratch: Path) -> np.ndarray:
@@ -130,62 +186,72 @@ def _mapped_copy(dataset: Any, name: str, scratch: Path) -> np.ndarray:
         return arrays.map_array(file, header, name)
 
 
-def read_matlab(entry: Entry, request: Request) -> Iterator[Piece]:
-    import scipy.io
-
+def read_matlab(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
     def load(key: str) -> np.ndarray:
         entry.budget.spend(headers[key].nbytes)
         return scipy.io.loadmat(file, variable_names=[key])[key]
 
-    with entry.on_disk(request.scratch) as file:
+    with entry.on_disk(context.scratch) as file:
         try:
             headers = {
                 key: Header(shape, False, np.dtype(kind.replace("logical", "bool")))
                 for key, shape, kind in scipy.io.whosmat(file)
                 if re.fullmatch(r"u?int\d+|single|double|logical", kind)
             }
-            yield from _of_named_arrays(headers, load, entry, request, is_matlab=True)
+            yield from _of_named_arrays(headers, load, entry, context, is_matlab=True)
         except (scipy.io.matlab.MatReadError, TypeError, IndexError) as error:
             raise ValueError(error) from error
 
 
-def _holds_images(header: Header, entry: Entry, request: Request) -> bool:
+def _holds_images(header: Header, entry: FileEntry, context: ReadContext) -> bool:
     """Flat rows that merely lie among other files are more often labels or features."""
-    if len(header.shape) == 2 and header.dtype.kind in "biuf" and _one_image(header.shape, entry, request):
+    if (
+        len(header.shape) == 2
+        and header.dtype.kind in "biuf"
+        and _single_image_axes(header.shape, entry, context)
+    ):
         return True
-    return header.could_be_images and (len(header.shape) > 2 or request.options.layout is not None)
+    return header.could_be_images and (len(header.shape) > 2 or context.options.layout is not None)
 
 
 def _is_batch(headers: Headers) -> bool:
     return "data" in headers and ("labels" in headers or "fine_labels" in headers)
 
 
-def _choose(headers: Headers, entry: Entry, request: Request) -> str | None:
-    wanted, numeric = request.options.array_key, {k: h for k, h in headers.items() if h.dtype.kind in "biuf"}
+def _image_keys(headers: Headers, entry: FileEntry, context: ReadContext) -> list[str]:
+    """Which of a file's arrays to read: the one with the images, or that of each split."""
+    wanted, numeric = context.options.array_key, {k: h for k, h in headers.items() if h.dtype.kind in "biuf"}
     if wanted is None and _is_batch(headers) and "data" in numeric:
-        return "data"
-    if any((entry.given and h.could_be_images) or _holds_images(h, entry, request) for h in numeric.values()):
-        return arrays.choose_key(numeric, entry.label, request.split, wanted)
-    return None
+        return ["data"]
+    if not any(
+        (entry.is_given and h.could_be_images) or _holds_images(h, entry, context) for h in numeric.values()
+    ):
+        return []
+    if context.every_split and wanted is None and arrays.split_key(numeric, "train"):
+        return list(dict.fromkeys(filter(None, (arrays.split_key(numeric, split) for split in STANDS_FOR))))
+    split = None if context.options.split == "all" else context.options.split
+    return [arrays.choose_key(numeric, entry.location, split, wanted)]
 
 
 def _of_named_arrays(
-    headers: Headers, load: Callable[[str], Any], entry: Entry, request: Request, is_matlab: bool = False
-) -> Iterator[Piece]:
-    if (key := _choose(headers, entry, request)) is None:
-        return
-    array, layout = load(key), request.options.layout
-
-    def labels(count: int) -> np.ndarray | None:
-        if (name := labels_key(headers, key, entry.label)) is None:
+    headers: Headers,
+    load: Callable[[str], Any],
+    entry: FileEntry,
+    context: ReadContext,
+    is_matlab: bool = False,
+) -> Iterator[Chunk]:
+    def labels(key: str, count: int) -> np.ndarray | None:
+        if (name := labels_key(headers, key, entry.location)) is None:
             return None
-        found = checked_labels(load(name), count, f"{entry.label}: {name}")
-        is_svhn = is_matlab and (key, name, array.shape[:3]) == ("X", "y", (32, 32, 3))
+        found = checked_labels(load(name), count, f"{entry.location}: {name}")
+        is_svhn = is_matlab and (key, name, headers[key].shape[:3]) == ("X", "y", (32, 32, 3))
         return found % 10 if is_svhn and 1 <= found.min() <= found.max() <= 10 else found  # its 10 is the 0
 
-    if is_matlab and layout is None:
-        request = request.with_options(layout=_matlab_layout(array.shape, entry.label))
-    yield from _keyed_pieces(array, key, headers, entry, request, labels)
+    for key in _image_keys(headers, entry, context):
+        array, own = load(key), context
+        if is_matlab and context.options.layout is None:
+            own = context.with_options(layout=_matlab_layout(array.shape, entry.location))
+        yield from _keyed_chunks(array, key, headers, entry, own, functools.partial(labels, key))
 
 
 def _matlab_layout(shape: tuple[int, ...], name: str) -> str | None:
@@ -201,38 +267,42 @@ def _matlab_layout(shape: tuple[int, ...], name: str) -> str | None:
     )
 
 
-def _keyed_pieces(
+def _keyed_chunks(
     array: np.ndarray,
     key: str,
     headers: Headers,
-    entry: Entry,
-    request: Request,
+    entry: FileEntry,
+    context: ReadContext,
     read_labels: Callable[[int], np.ndarray | None],
-) -> Iterator[Piece]:
-    about, options = About(split=split_of_key(key)), request.options
+) -> Iterator[Chunk]:
+    metadata, options = Metadata(split=split_of_key(key)), context.options
     if key == "data" and _is_batch(headers) and array.ndim == 2:  # planar rows, as in CIFAR and Chrabaszcz's
         pixel_range = options.pixel_range or ("8bit" if array.dtype == np.uint8 else None)
-        request = request.with_options(layout=options.layout or "nchw", pixel_range=pixel_range)
+        context = context.with_options(layout=options.layout or "nchw", pixel_range=pixel_range)
         is_cifar = "batch_label" in headers or "filenames" in headers
         if not is_cifar and ("mean" in headers or _CHRABASZCZ_NAME.fullmatch(entry.basename)):
-            about = about._replace(version=CHRABASZCZ)
+            metadata = metadata._replace(version=CHRABASZCZ)
 
     def labels(count: int) -> np.ndarray | None:
         found = read_labels(count)
-        if found is not None and about.version == CHRABASZCZ and found.min() >= 1:
-            return found - 1  # he counts from 1
+        if found is not None and metadata.version == CHRABASZCZ and found.min() >= 1:
+            return found - 1  # these labels run from 1 to 1,000
         return found
 
-    return _pieces(array, entry, request, about, labels)
+    return _chunks(array, entry, context, metadata, labels)
 
 
-def _one_image(shape: tuple[int, ...], entry: Entry, request: Request) -> tuple[int, ...] | None:
+def _single_image_axes(
+    shape: tuple[int, ...], entry: FileEntry, context: ReadContext
+) -> tuple[int, ...] | None:
     """The axes (H, W, and C if it has one) of an array that is one image, and not a stack or flat rows."""
-    layout = request.options.layout
-    is_one_of_many = (request.has_several or not entry.given) and not names.is_whole_split(entry.basename)
+    layout = context.options.layout
+    is_one_of_many = (context.has_several_sources or not entry.is_given) and not names.is_whole_split(
+        entry.basename
+    )
     if len(shape) == 2:
         is_flat = arrays.flat_shape(shape[1]) and (layout or shape[0] != shape[1])
-        is_wanted = request.is_last_resort or (entry.given and is_one_of_many)
+        is_wanted = context.is_last_resort or (entry.is_given and is_one_of_many)
         return (0, 1) if layout == "nhw" or (is_wanted and not is_flat and min(shape) >= 4) else None
     if len(shape) != 3 or layout in ("nhw", "hwcn"):
         return None
@@ -244,8 +314,8 @@ def _one_image(shape: tuple[int, ...], entry: Entry, request: Request) -> tuple[
         return 0, 1, 2
     if layout is None and (1 < first <= _FEW or (last <= _FEW and last != middle)):
         doubt = (
-            f"{entry.label} has shape {shape}, which may be {first} grey images (--layout nhw) or one image "
-            "with its channels first (--layout nchw) or last (--layout nhwc)"
+            f"{entry.location} has shape {shape}, which may be {first} grey images (--layout nhw) or one "
+            "image with its channels first (--layout nchw) or last (--layout nhwc)"
         )
         if is_one_of_many:
             raise FlowsError(f"{doubt}: pass one of these")
@@ -254,42 +324,46 @@ def _one_image(shape: tuple[int, ...], entry: Entry, request: Request) -> tuple[
     return None
 
 
-def _pieces(
+def _chunks(
     array: np.ndarray,
-    entry: Entry,
-    request: Request,
-    about: About,
+    entry: FileEntry,
+    context: ReadContext,
+    metadata: Metadata,
     read_labels: Callable[[int], np.ndarray | None] = lambda count: None,
     path: Path | None = None,
-) -> Iterator[Piece]:
-    layout: Any = request.options.layout
-    if array.size and (axes := _one_image(array.shape, entry, request)):
+) -> Iterator[Chunk]:
+    layout: Any = context.options.layout
+    if array.size and (axes := _single_image_axes(array.shape, entry, context)):
         image = np.atleast_3d(array.transpose(axes))
         check_size(*image.shape)
-        own = read_labels(1) if request.options.labels else None
-        yield Piece(
-            entry.label, Picture(np.array(image[None]), None), about._replace(has_label_file=False), own
+        own = read_labels(1) if context.options.labels else None
+        yield Chunk(
+            entry.location, Decoded(np.array(image[None]), None), metadata._replace(has_label_file=False), own
         )
         return
     if layout in ("nhw", "hwcn"):
         if array.ndim not in (3, 3 + (layout == "hwcn")):
-            raise FlowsError(f"{entry.label} has shape {array.shape}, which does not fit --layout {layout}")
+            raise FlowsError(
+                f"{entry.location} has shape {array.shape}, which does not fit --layout {layout}"
+            )
         array, layout = np.moveaxis(array, -1, 0) if layout == "hwcn" else array, "nhwc"
     if array[:1].size > 4 * MAX_PIXELS:
         raise FlowsError(
-            f"{entry.label} has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels an image"
+            f"{entry.location} has shape {array.shape}; the limit is {MAX_PIXELS:,} pixels an image"
         )
-    images = ImageSet(array, PixelOptions(request.options.pixel_range, layout), path, name=entry.label)
+    images = ImageSet(array, PixelOptions(context.options.pixel_range, layout), path, name=entry.location)
     labels = None
-    if request.options.labels:
-        labels = images.labels() if path and beside(path, labels_path) else read_labels(len(images))
+    if context.options.labels:
+        labels = (
+            images.with_labels().labels() if path and beside(path, labels_path) else read_labels(len(images))
+        )
     if record := images.record:  # a file that was prepared before passes on what is known of it
         resizing, class_names = record.get("resizing") or {}, tuple(images.class_names or ())
-        about = about._replace(
+        metadata = metadata._replace(
             version=record["version"], resizing=tuple(resizing.items()), class_names=class_names
         )
     step = rows_per_block(array[0].nbytes)
     for start in range(0, len(images), step):
         rows = np.arange(start, min(start + step, len(images)))
-        picture = Picture(images.read(rows), is_settled=True)
-        yield Piece(entry.label, picture, about, None if labels is None else labels[rows])
+        decoded = Decoded(images.read(rows), is_final=True)
+        yield Chunk(entry.location, decoded, metadata, None if labels is None else labels[rows])

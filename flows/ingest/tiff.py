@@ -18,7 +18,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 from flows.data.arrays import Header, advise, map_array, spool
 from flows.data.options import FREE_EXPANSION, MAX_EXPANSION
 from flows.ingest.decode import as_broken, by_pillow
-from flows.ingest.picture import BrokenImage, Picture, check_size
+from flows.ingest.decoded import BrokenImage, Decoded, check_size
 
 _IN_MEMORY_BYTES = 64 << 20
 _PLAIN = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
@@ -27,7 +27,7 @@ _LOST_PAGES = re.compile(
 )
 
 
-def read_tiff(file: IO[bytes], layout: str | None, scratch: Path | None) -> Iterator[Picture | BrokenImage]:
+def read_tiff(file: IO[bytes], layout: str | None, scratch: Path | None) -> Iterator[Decoded | BrokenImage]:
     """Every image but the previews. `layout` settles a plain three-dimensional array, as for .npy files."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
@@ -43,7 +43,7 @@ def read_tiff(file: IO[bytes], layout: str | None, scratch: Path | None) -> Iter
         if sum(series.nbytes for series in every) > max(FREE_EXPANSION, MAX_EXPANSION * size):
             raise BrokenImage("unpacks to more than the limit", "save it uncompressed or remove it")
         for series in every:
-            yield from _pictures(series, file, layout, scratch)
+            yield from _images(series, file, layout, scratch)
     except BrokenImage as error:
         yield error
     except Exception as error:
@@ -71,7 +71,7 @@ def _no_lost_pages() -> Iterator[None]:
         raise BrokenImage("is damaged or cut off: pages are missing")
 
 
-def _pictures(series: Any, file: IO[bytes], layout: str | None, scratch: Path | None) -> Iterator[Picture]:
+def _images(series: Any, file: IO[bytes], layout: str | None, scratch: Path | None) -> Iterator[Decoded]:
     page = series.keyframe
     is_jpeg = page.photometric == PHOTOMETRIC.YCBCR and page.compression == COMPRESSION.JPEG
     if not (page.photometric in _PLAIN or is_jpeg) or page.compression == COMPRESSION.OJPEG:
@@ -91,13 +91,13 @@ def _pictures(series: Any, file: IO[bytes], layout: str | None, scratch: Path | 
     for index in np.ndindex(array.shape[: -len(inner)]):
         image = np.array(array[index], array.dtype.newbyteorder("="))
         advise(array, "MADV_DONTNEED")
-        yield _as_meant(image.reshape(1, *image.shape[:2], -1), page).upright(
+        yield _interpret(image.reshape(1, *image.shape[:2], -1), page).upright(
             page.tags.valueof("Orientation")
         )
 
 
 def _mapped_copy(series: Any, file: IO[bytes], scratch: Path | None) -> np.ndarray:
-    if series.dataoffset is not None:  # all in one piece, for which ImageJ lists only the first page
+    if series.dataoffset is not None:  # all in one chunk, for which ImageJ lists only the first page
         file.seek(series.dataoffset)
         with spool(file, scratch) as copy:
             dtype = series.dtype.newbyteorder(series.parent.byteorder)
@@ -108,11 +108,11 @@ def _mapped_copy(series: Any, file: IO[bytes], scratch: Path | None) -> np.ndarr
         return map_array(copy, Header(series.shape, False, series.dtype), "it")
 
 
-def _as_meant(values: np.ndarray, page: Any) -> Picture:
+def _interpret(values: np.ndarray, page: Any) -> Decoded:
     bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # RGB 565 comes as 8 bits
     if page.photometric == PHOTOMETRIC.PALETTE and values.shape[3] == 1 and not page.is_imagej:
         colours = page.colormap.T >> 8 if page.colormap.max() > 255 else page.colormap.T
-        return Picture(colours.astype(np.uint8)[values[..., 0].astype(np.intp)])
+        return Decoded(colours.astype(np.uint8)[values[..., 0].astype(np.intp)])
     extra = tuple(page.extrasamples)
     is_untagged_rgba = page.photometric == PHOTOMETRIC.RGB and not extra  # as OpenCV writes it
     has_alpha = values.shape[3] == page.samplesperpixel and (
@@ -122,7 +122,7 @@ def _as_meant(values: np.ndarray, page: Any) -> Picture:
     if values.dtype.kind not in "bu" or bits > 16:
         if values.dtype.kind == "c":
             raise BrokenImage("holds complex numbers, not pixels")
-        return Picture(values, None, has_alpha)
+        return Decoded(values, None, has_alpha)
     if 1 < bits < 8:
         values, bits = np.rint(values * (255 / (2**bits - 1))).astype(np.uint8), 8
     colour, white = values[..., :-1] if has_alpha else values, 2**bits - 1
@@ -130,4 +130,4 @@ def _as_meant(values: np.ndarray, page: Any) -> Picture:
         colour[...] = white - colour
     if extra == (EXTRASAMPLE.ASSOCALPHA,):  # the colours are stored times their opacity
         colour[...] = np.rint(colour * (white / np.maximum(values[..., -1:], 1))).clip(0, white)
-    return Picture(values, max(8, bits), has_alpha)
+    return Decoded(values, max(8, bits), has_alpha)

@@ -132,11 +132,10 @@ def test_compression_and_nesting_are_limited(tmp_path, monkeypatch):
         prepared(write_file(tmp_path / "onion", onion))
 
 
-@pytest.mark.parametrize("kind", ["gnu", "stored"])
-def test_memory_does_not_grow_with_the_members(tmp_path, kind):
+def test_memory_does_not_grow_with_the_members_of_a_tar(tmp_path):
     def peak(count):
         files = pngs(noise(1)) | dict.fromkeys(map("{}.txt".format, range(count)), b"cat")
-        archive = WRITERS[kind](tmp_path / "archive", files)
+        archive = WRITERS["gnu"](tmp_path / "archive", files)
         tracemalloc.start()
         try:
             assert prepared(archive)[1]["passed_over"] == count
@@ -144,7 +143,7 @@ def test_memory_does_not_grow_with_the_members(tmp_path, kind):
         finally:
             tracemalloc.stop()
 
-    assert peak(1100) + 200_000 > peak(3100)  # the standard library's readers would add about a megabyte
+    assert peak(1100) + 200_000 > peak(3100)  # keeping the headers would add about a megabyte
 
 
 def test_many_batches_keep_their_order_and_late_colour_counts(tmp_path):

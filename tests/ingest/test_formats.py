@@ -233,7 +233,7 @@ def test_tfrecords_with_channels_first_and_labels(tmp_path, write_records):
 def test_a_changed_byte_in_a_tfrecord_is_found(tmp_path, write_records):
     path = write_records(tmp_path / "a", [{"shape": x.shape, "data": x.tobytes()} for x in IMAGES])
     data = path.read_bytes()
-    with pytest.raises(FlowsError, match="record 3 is damaged"):
+    with pytest.raises(FlowsError, match="a is damaged"):
         prepared(write_file(path, data.replace(IMAGES[3, 0].tobytes(), bytes(96))))
     with pytest.raises(FlowsError, match="cut off"):
         prepared(write_file(path, data[:-9]))
@@ -363,3 +363,36 @@ def test_lsun(tmp_path, monkeypatch):
     assert_same(prepared(write_zip(tmp_path / "z", {"a/data.mdb": data}))[0], IMAGES[:5])
     with pytest.raises(FlowsError, match="cut off"):
         prepared(write_file(tmp_path / "data.mdb", data[:-8192]))
+
+
+def test_an_lmdb_of_bare_pixels_is_read_in_the_order_of_its_numbers(tmp_path, monkeypatch):
+    lmdb = pytest.importorskip("lmdb")
+    monkeypatch.setattr(records, "_LMDB_BYTES", 5000)
+    with lmdb.open(str(tmp_path / "train.lmdb")) as database, database.begin(write=True) as transaction:
+        for number, image in enumerate(IMAGES):
+            transaction.put(b"%d" % number, image.tobytes())
+    assert_same(prepared(tmp_path / "train.lmdb", layout="nhwc")[0], IMAGES)
+    with pytest.raises(FlowsError, match="--layout"):
+        prepared(tmp_path / "train.lmdb")
+
+
+def test_emnist_is_turned_upright(tmp_path):
+    letters = noise(3, (28, 28, 1))
+    source = write_file(tmp_path / "emnist-letters-test-images-idx3-ubyte", idx(letters.swapaxes(1, 2)))
+    assert_same(prepared(source)[0], letters)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("header", [None, "pixel{}", "1x{}"])
+def test_a_table_with_a_row_of_pixels_for_each_image(tmp_path, header, separator):
+    digits = noise(5, (28, 28, 1))
+    rows = [[label, *image.ravel()] for label, image in enumerate(digits)]
+    rows = [["Label", *map(header.format, range(784))], *rows] if header else rows
+    text = "".join(separator.join(map(str, row)) + "\r\n" for row in rows)
+    source = write_folder(
+        tmp_path / "s", {"train.csv": text.encode(), "sample_submission.csv": b"Id,Label\n1,0"}
+    )
+    assert_same(prepared(source, labels=True)[0], digits)
+    assert np.load(tmp_path / "out/images.labels.npy").tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(FlowsError, match=f"train.csv, row {len(rows)}"):
+        prepared(write_file(tmp_path / "train.csv", text[:-99].encode()))

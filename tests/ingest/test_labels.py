@@ -33,7 +33,7 @@ IMAGES[:, 0, 0, 0] = LABELS  # so that each image shows its label, wherever it e
 def labelled(sources, tmp_path, count=8, **flags):
     """Check the labels of every file written; return the class names."""
     written = prepare(sources, tmp_path / "out/x.npy", labels=True, overwrite=True, **flags)
-    sets = [open_images(path, "train") for path in written]
+    sets = [open_images(path, "train").with_labels() for path in written]
     assert sum(map(len, sets)) == count
     for images in sets:
         assert images.labels().tolist() == images.read(range(len(images)))[:, 0, 0, 0].tolist()
@@ -46,7 +46,7 @@ def class_folders(pattern, rows=range(8)):
 
 @pytest.mark.parametrize("write", [write_folder, write_zip])
 @pytest.mark.parametrize("pattern", ["{}/{}.png", "pets/all/{}/images/{}.png"])
-def test_class_folders_follow_a_holdout_and_skipped_images(tmp_path, write, pattern):
+def test_class_folders_follow_images_set_aside_and_skipped_images(tmp_path, write, pattern):
     source = write(tmp_path / "s", class_folders(pattern) | {pattern.format("cat", 0): b"broken"})
     assert labelled(source, tmp_path, set_aside=3, skip_broken=True) == NAMES
 
@@ -123,7 +123,7 @@ def test_parquet(tmp_path):
     ("files", "message"),
     [
         (pngs(IMAGES), "has no labels"),
-        (class_folders("{}/{}.png") | pngs(IMAGES[:1]), "none of the class folders"),
+        (class_folders("{}/{}.png") | pngs(IMAGES[:1], "x{}.png"), "none of the class folders"),
         ({"a.npy": npy(IMAGES), "a.labels.npy": npy(LABELS[1:])}, "7 labels for 8 images"),
         ({"a.npy": npy(IMAGES), "a.labels.npy": npy(LABELS), "b.npy": npy(IMAGES)}, "b.npy has no labels"),
         ({"a.npz": npz(x=IMAGES, y=LABELS - 1)}, "negative"),
@@ -142,7 +142,7 @@ def test_stale_labels_are_never_left_or_used(tmp_path, capsys):
         assert main(["prepare", str(source), "--labels", "--overwrite", "--out", str(out)]) == 0
         change()
         with pytest.raises(FlowsError, match="stale"):
-            open_images(out, "train").labels()
+            open_images(out, "train").with_labels()
         with pytest.raises(FlowsError, match="--overwrite"):
             prepare(source, out)
     assert "with labels of 3 classes (cat, dog9, dog10)" in capsys.readouterr().out
@@ -150,3 +150,109 @@ def test_stale_labels_are_never_left_or_used(tmp_path, capsys):
     assert labelled(out, tmp_path, set_aside=2) == NAMES
     prepare(source, out)
     assert not labels.exists()
+
+
+# The images lie in two folders that are not their classes.
+PATHS = [f"{'ab'[row % 2]}/{row:03}.png" for row in range(8)]
+FILES = {path: encode(image) for path, image in zip(PATHS, IMAGES, strict=True)}
+
+
+def lines(pattern, header="", rows=range(8)):
+    cells = [
+        dict(path=PATHS[r], file=PATHS[r][2:], id=r, label=LABELS[r], name=NAMES[LABELS[r]]) for r in rows
+    ]
+    return (header + "".join(pattern.format(**row) + "\n" for row in cells[::-1])).encode()
+
+
+def beside(suffix, pattern):
+    return {PATHS[row].replace("png", suffix): lines(pattern, rows=[row]) for row in range(8)}
+
+
+STATED = {
+    "CSV": {"labels.csv": lines("{path},{label}", "file,label\n")},
+    "ids": {"train.csv": lines("{name};7;{id}", "\ufeffTitle\n\nClass;Width;ID\n")},
+    "no label word": {"x.csv": lines("{id},{name}", "id,breed\n")},
+    "another machine's paths": {"meta/x.tsv": lines("C:\\data\\{path}\t{label}.0", "image\tclass_id\n")},
+    "no header": {"list.txt": lines("{file} {label}") + b"absent.png 1\n"},
+    "with boxes": {"annotations.txt": lines("{file}\t{name}\t0\t0\t9\t9")},
+    "JSON lines": {"metadata.jsonl": lines('{{"file_name": "{path}", "text": "x", "label": "{name}"}}')},
+    "JSON pairs": {
+        "dataset.json": json.dumps({"labels": [*zip(PATHS, LABELS.tolist(), strict=True)]}).encode()
+    },
+    "JSON object": {"x.json": json.dumps(dict(zip(PATHS, LABELS.tolist(), strict=True))).encode()},
+    "two tables": {f"{'ab'[n]}/t.csv": lines("{file},{label}", "f,label\n", range(n, 8, 2)) for n in (0, 1)},
+    ".cls beside captions": beside("cls", "{label}") | beside("txt", "a photo, number {id}"),
+    ".txt": beside("txt", "{name}"),
+    ".json": beside("json", '{{"width": 32, "label": {label}}}'),
+}
+
+
+@pytest.mark.parametrize("write", [write_folder, write_tar])
+@pytest.mark.parametrize("form", STATED)
+def test_stated_labels_come_before_folders(tmp_path, form, write):
+    source = write(tmp_path / "s", FILES | STATED[form] | {"README.txt": b"Some pets, in two folders.\n"})
+    assert labelled(source, tmp_path) in (None, NAMES)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"t.csv": lines("{path},{label}", "file,label\n", range(1, 8))}, "a/000.png in .*t.csv"),
+        ({"t.csv": lines("other{id}.png,{label}", "file,label\n")}, "t.csv names none"),
+        ({"t.csv": lines("{path},{label},1", "file,age,sex\n")}, "t.csv.*age, sex.*--label-column"),
+        ({"t.csv": lines("{path},{label}", "file,label\n") + b"a/000.png,0\n"}, "t.csv, row 10.*a/000.png"),
+        ({"t.csv": lines("{path},0.{id}5", "file,label\n")}, "t.csv, row 2.*0.75"),
+        (
+            {"t.csv": lines("{path},{label}"), "u.csv": lines("{path},{id}")},
+            "t.csv and .*u.csv.*--labels-from",
+        ),
+        ({"dataset.json": STATED["JSON pairs"]["dataset.json"][:-9]}, "dataset.json, row 1.*JSON"),
+        ({"labels.xlsx": b"PK\x03\x04"}, "labels.xlsx.*CSV"),
+        (dict(list(beside("cls", "{label}").items())[1:]), "a/000.png in the .cls"),
+    ],
+)
+def test_a_table_that_cannot_be_used_is_refused_by_name(tmp_path, files, cause):
+    source = write_folder(tmp_path / "s", FILES | files)
+    with pytest.raises(FlowsError, match=cause):
+        labelled(source, tmp_path)
+    out = tmp_path / "x.npy"
+    assert prepare(source, out, labels_from="folders")[out]["class_names"] == ["a", "b"]
+
+
+def test_the_user_may_name_the_table_and_its_column(tmp_path):
+    table = write_file(tmp_path / "t.csv", lines("{path},0,{name}", "file,label,Kind of pet\n"))
+    source = write_folder(tmp_path / "s", FILES | {"wrong.csv": lines("{path},0")})
+    assert labelled(source, tmp_path, labels_from=table, label_column="kind of pet") == NAMES
+
+
+def test_of_several_columns_that_which_the_folders_confirm_is_taken(tmp_path):
+    table = lines("{name}/{id}.png,cat,{name},False", "path,noisy_labels_50,noisy_labels_0,is_valid\n")
+    source = write_folder(tmp_path / "s", class_folders("{}/{}.png") | {"noisy.csv": table})
+    assert labelled(source, tmp_path) == NAMES
+
+
+@pytest.mark.parametrize("shard", ["0000{}", "shard-{}.tar", "part_{}", "pets-00{}.tar"])
+def test_shards_are_never_classes(tmp_path, shard):
+    def source(name, pattern):
+        folder = write_folder(tmp_path / name, {"README": b""})
+        for number in (0, 1):
+            write = write_tar if shard.endswith("tar") else write_folder
+            write(folder / shard.format(number), class_folders(pattern, range(number, 8, 2)))
+        return folder
+
+    with pytest.raises(FlowsError, match="shards"):
+        labelled(source("flat", "{}{}.png"), tmp_path)
+    assert labelled(source("sorted", "{}/{}.png"), tmp_path) == NAMES
+
+
+def test_a_table_numbers_its_classes_as_the_training_folders_do(tmp_path):
+    files = class_folders("train/{}/images/{}.png") | pngs(IMAGES[:1], "test/images/t{}.png")
+    files |= {f"val/images/v{row}.png": encode(IMAGES[row]) for row in (0, 2)}
+    files["val/val_annotations.txt"] = lines("v{id}.png\t{name}\t0\t0\t9\t9", rows=[0, 2])
+    files["train/cat/cat_boxes.txt"] = lines("{id}.png\t0\t1\t9\t9", rows=[1, 4])
+    files["words.txt"] = b"cat\thouse cat, tabby\nemu\temu\n"
+    source = write_folder(tmp_path / "s", files)
+    assert labelled(source, tmp_path, 2, split="valid") == NAMES
+    records = prepare(source, tmp_path / "all", labels=True)
+    assert [record.get("class_names") for record in records.values()] == [NAMES, NAMES, None]
+    assert np.load(tmp_path / "all/valid_32x32.labels.npy").tolist() == [2, 1]

@@ -93,14 +93,14 @@ def test_a_broken_image_stops_the_job_and_spares_the_old_output(source, caplog, 
     assert record["skipped_broken"] == 1 and "0.png" in caplog.text
 
 
-@pytest.mark.parametrize("holdout", [0.25, 250])
-def test_holdout_is_a_repeatable_random_partition(tmp_path, holdout):
+@pytest.mark.parametrize("share", [0.25, 250])
+def test_setting_aside_is_a_repeatable_random_partition(tmp_path, share):
     images = noise(1000, (32, 32, 3))
     number = {image.tobytes(): row for row, image in enumerate(images)}
     source = write_file(tmp_path / "all.npy", npy(images))
 
     def rows(**flags):
-        records = prepare(source, tmp_path / "train_32x32.npy", holdout=holdout, **flags)
+        records = prepare(source, tmp_path / "train_32x32.npy", set_aside=share, **flags)
         assert [path.name for path in records] == ["train_32x32.npy", "valid_32x32.npy"]
         return [[number[image.tobytes()] for image in np.load(path)] for path in records]
 
@@ -187,7 +187,7 @@ def test_the_crop_comes_before_the_resizing_and_the_record_tells_of_both(tmp_pat
 
 
 def test_raw_files_and_thumbnails_are_pointed_out(source, caplog):
-    write_folder(source, {"0.NEF": encode(IMAGES[0], "TIFF"), "thumbs/0.png": encode(IMAGES[0])})
+    write_folder(source, {"0.NEF": encode(IMAGES[0], "TIFF"), "thumbs/small.png": encode(IMAGES[0])})
     assert len(prepared(source)[0]) == 7
     for words in ("1 camera RAW", "1 image(s) are named as thumbnails", "1 of the 7 images are duplicates"):
         assert words in caplog.text
@@ -211,16 +211,16 @@ def test_a_command_can_be_repeated_but_replaces_no_other_data_set(source, tmp_pa
         prepare(source, train)
         prepare(other, valid)
     before = {path: path.read_bytes() for path in data.iterdir()}
-    for sources, flags in [(other, {}), (source, {"holdout": 2}), (data, {"split": "all"})]:
+    for sources, flags in [(other, {}), (source, {"set_aside": 2}), (data, {"split": "all"})]:
         with pytest.raises(FlowsError, match="--overwrite"):
             prepare(sources, train, **flags)
     assert {path: path.read_bytes() for path in data.iterdir()} == before
     assert prepare(data, train, split="all", overwrite=True)[train]["count"] == 9
-    prepare(source, train, holdout=2, overwrite=True)
-    prepare(source, train, holdout=3)
+    prepare(source, train, set_aside=2, overwrite=True)
+    prepare(source, train, set_aside=3)
     np.save(valid, noise(2))
     with pytest.raises(FlowsError, match="valid_8x8.npy exists"):
-        prepare(source, train, holdout=3)
+        prepare(source, train, set_aside=3)
 
 
 def test_images_are_not_taken_twice(source):
@@ -229,7 +229,9 @@ def test_images_are_not_taken_twice(source):
         assert_same(np.load(source / "all.npy"), IMAGES)
     (source / "all.npy").unlink()
     write_zip(source / "backup.zip", pngs(IMAGES))
-    with pytest.raises(FlowsError, match="backup.zip/0.png hold images in different forms"):
+    assert_same(prepared(source)[0], IMAGES)
+    write_file(source / "all.npy", npy(IMAGES[::-1]))
+    with pytest.raises(FlowsError, match="0.png and .*all.npy"):
         prepared(source)
 
 
@@ -245,16 +247,20 @@ def test_sources_keep_the_order_given(tmp_path):
         ("nowhere --out x.npy", "nowhere does not exist"),
         ("source ./source --out x.npy", "given twice"),
         ("notes.txt --out x.npy", "no readable images in notes.txt"),
-        ("source --out data", "ends in .npy"),
+        ("source --out data.npz", "data.npz"),
         ("source --out notes.txt/x.npy", "cannot write"),
         ("a.npy --out a.npy", "is also an input"),
         ("source --out x.npy --size 0", "--size 0"),
         ("source --out x.npy --size 99999", "--size 99999"),
-        ("source --out x.npy --holdout 6", "leaves none"),
-        ("source --out x.npy --holdout 1.5", "--holdout 1.5"),
-        ("source --out x.npy --holdout nan", "must be a finite"),
-        ("source --out x.npy --valid-out y.npy", "needs --holdout"),
-        ("source --out x.npy --holdout 1 --valid-out x.npy", "is also --out"),
+        ("source --out x.npy --set-aside 6", "leaves none"),
+        ("source --out x.npy --set-aside 1.5", "--set-aside 1.5"),
+        ("source --out x.npy --set-aside nan", "must be a finite"),
+        ("source --out x.npy --valid-out y.npy", "needs --set-aside"),
+        ("source --out x.npy --set-aside 1 --valid-out x.npy", "is also --out"),
+        ("source --out d --patches 3", "--size"),
+        ("source --out d --patches 3 --size 9", "0.png is 8x8"),
+        ("source --out d --labels-from nowhere.csv", "nowhere.csv"),
+        ("source --out d --set-aside 1 --valid-out y.npy", "--valid-out"),
         ("source --out x.npy --data-version new", "unknown data version"),
     ],
 )
@@ -263,7 +269,31 @@ def test_mistakes_are_named_and_change_nothing(source, tmp_path, monkeypatch, ca
     before = sorted(tmp_path.rglob("*"))
     assert main(["prepare", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
-    assert sorted(tmp_path.rglob("*")) == before
+    assert sorted(path for path in tmp_path.rglob("*") if path.name != "d") == before
+
+
+def test_the_record_names_no_folder_of_the_user(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := source.rename(tmp_path / "alice")))
+    for sources in (home, sorted(home.iterdir())):
+        text = json.dumps(prepared(sources, size=4)[1])
+        assert "alice" not in text and "/" not in text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+@pytest.mark.parametrize("spare", [30, 200])
+def test_a_large_png_under_a_memory_cap_gives_a_short_error(tmp_path, spare):
+    png = write_file(
+        tmp_path / "large.png", encode(Image.new("LA", (9000, 9000), (99, 99)), compress_level=1)
+    )
+    code = f"""
+import resource, sys, psutil, flows.ingest.prepare, flows.cli.main, tyro
+cap = psutil.Process().memory_info().vms + ({spare} << 20)
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+sys.exit(flows.cli.main.main(["prepare", {str(png)!r}, "--size", "32", "--out", {str(tmp_path / "x.npy")!r}]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1, done.stderr
+    assert "memory" in done.stderr and "large.png" in done.stderr
 
 
 def test_a_full_disk_leaves_nothing(tmp_path):
@@ -316,3 +346,26 @@ def test_original_imagenet_photographs(shared, tmp_path):
                 (32, 32), Image.Resampling.BOX, (left, top, left + side, top + side)
             )
         assert np.abs(actual - np.asarray(boxed, int)).mean() < 1.5
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("stylegan_dataset.zip", "--labels"),
+        ("webdataset_cls", "--labels"),
+        ("tiny_val_annotations", "--split valid --labels"),
+        ("nested_copy", "--labels"),
+        ("lmdb_three_sizes", "--size 16"),
+        ("emnist_balanced", "--split train --labels"),
+        ("nvae_raw_lmdb", "--split train --size 32 --layout nhwc"),
+        ("digits_train.csv", "--labels"),
+    ],
+)
+def test_layouts_that_users_bring(shared, tmp_path, name, flags):
+    assert (
+        main(["prepare", str(shared / "inputs" / name), *flags.split(), "--out", str(tmp_path / "o.npy")])
+        == 0
+    )
+    for suffix in [".npy", ".labels.npy"][: 1 + ("--labels" in flags)]:
+        expected = np.load(shared / f"inputs/expected/{name}{suffix}")
+        np.testing.assert_array_equal(np.load(tmp_path / f"o{suffix}"), expected)

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from data_prep import cifar10, imagenet, mnist
-from flows.data import photos, versions
-from flows.data.audit import content_warnings, count_seen
+from flows.data import photos
+from flows.data.audit import content_warnings
 from flows.data.store import open_images
+from flows.ingest import versions
 from tests.ingest.builders import assert_same, idx, noise, pngs, python2_batch, write_folder, write_tar
 
 
@@ -53,4 +54,4 @@ def test_demo_data(tmp_path):
     photos.write_demo_data(tmp_path)
     train, valid = open_images(tmp_path, "train"), open_images(tmp_path, "valid")
     assert train.shape == valid.shape == (32, 32, 3) and len(train) > 5000 and len(valid) > 100
-    assert count_seen([train], valid).count == 0 and content_warnings(train) == []
+    assert not np.isin(valid.hashes(), train.hashes()).any() and content_warnings(train) == []

@@ -1,0 +1,167 @@
+"""The files that `prepare` writes: their names, whether they may be written, and the writing.
+
+Any prepared array is somebody's data set. So repeating a command replaces one only if it was made from the
+same split of the same sources, as its record shows.
+"""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from flows import gate
+from flows.data.arrays import open_array
+from flows.data.labels import labels_path, load_labels
+from flows.data.options import Shape, Size, show_shape
+from flows.data.provenance import Record, digest, fingerprint, record_path, sample_rows
+from flows.data.store import ImageSet
+from flows.errors import FlowsError
+from flows.files import atomic, read_json
+from flows.ingest.names import printable
+from flows.ingest.options import PrepareOptions
+from flows.ingest.staging import Staging
+from flows.meter import Meter
+
+_MAX_NAMED = 20
+
+
+class Dataset(NamedTuple):
+    """The content of one output."""
+
+    rows: np.ndarray  # of `Staging`
+    labels: np.ndarray | None
+    record: Record  # all but what the writing itself finds out
+
+
+class Destination:
+    """`--out`: a folder for all splits, or one .npy file and perhaps a second for the images set aside."""
+
+    def __init__(self, out: Path, options: PrepareOptions, sources: list[Path]):
+        self._out, self._options, self._sources = out, options, sources
+        self.is_folder = out.suffix != ".npy"
+        self.folder = out if self.is_folder else out.parent
+        looks_like_file = re.fullmatch(r"\.[a-z][a-z\d]{1,4}", out.suffix.lower()) and not out.is_dir()
+        if self.is_folder and (looks_like_file or out.is_file()):
+            raise FlowsError(f"--out {out}: name a folder, or a file that ends in .npy")
+        if options.valid_out and (self.is_folder or options.valid_out.suffix != ".npy"):
+            raise FlowsError("--valid-out and --out must both name a file that ends in .npy")
+
+    def source_names(self) -> list[str]:
+        """For the record, which is shared: no folders above, and not the name of the user's home."""
+        paths = [Path(os.path.abspath(source)) for source in self._sources[:_MAX_NAMED]]
+        named = ["~" if path == Path(os.path.expanduser("~")) else printable(path.name) for path in paths]
+        more = len(self._sources) - _MAX_NAMED
+        return named + [f"and {more:,} more"] * (more > 0)
+
+    def earlier_outputs(self) -> set[Path]:
+        """Arrays that were made from these sources, and so are not among them even if they lie there."""
+        arrays = [*self.folder.glob("*.npy"), *filter(None, [self._options.valid_out])]
+        made_from = {path: (read_json(record_path(path)) or {}).get("source") for path in arrays}
+        return {path.resolve() for path in arrays if made_from[path] == self.source_names()}
+
+    def claim(self, splits: Collection[str], size: Size | None) -> dict[str, tuple[Path, str]]:
+        """The path of each split and a hash of what it is made from, if all these files may be written.
+
+        Where --out is a file, it counts as "train" whatever it holds. A folder's file names need `size`.
+        """
+        claimed, files = {}, []
+        for split in splits:
+            flag, path = self._path(split, size)
+            # Relative paths, so that a project can be moved as a whole.
+            places = sorted(
+                os.path.relpath(source.resolve(), path.parent.resolve()) for source in self._sources
+            )
+            made_from = [
+                places,
+                self._options.split,
+                self._options.array_key,
+                split if self.is_folder else flag,
+            ]
+            recipe = hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]
+            record = read_json(record_path(path)) or {}
+            is_same_array, is_same_labels = (
+                _as_written(path, record) if record.get("recipe") == recipe else (0, 0)
+            )
+            files += [
+                gate.Output(
+                    f"{flag} ({split})" if self.is_folder else flag, path, is_repeat=bool(is_same_array)
+                ),
+                gate.Output(
+                    f"the record of {path.name}", record_path(path), is_repeat="fingerprint" in record
+                ),
+                gate.Output(f"the labels of {path.name}", labels_path(path), is_repeat=bool(is_same_labels)),
+            ]
+            claimed[split] = path, recipe
+        gate.guard(files, self._sources, self._options.overwrite)
+        return claimed
+
+    def _path(self, split: str, size: Size | None) -> tuple[str, Path]:
+        if self.is_folder:
+            return "--out", self._out / f"{split}_{show_shape(size) if size else 'HxW'}.npy"
+        if split == "train":
+            return "--out", self._out
+        renamed = re.sub(r"(?<![a-z])train(?![a-z])", "valid", self._out.name, count=1)
+        default = renamed if renamed != self._out.name else f"{self._out.stem}_valid.npy"
+        return "--valid-out", self._options.valid_out or self.folder / default
+
+    def write(self, datasets: dict[str, Dataset], staging: Staging, shape: Shape) -> dict[Path, Record]:
+        """Write each split's array, labels and record. No file appears until all are complete."""
+        claimed, records = self.claim(datasets, shape[:2]), {}
+        total = sum(len(dataset.rows) for dataset in datasets.values())
+        with contextlib.ExitStack() as stack, Meter(0, total, "images written") as meter:
+
+            def create(path: Path) -> IO[bytes]:
+                for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):  # of a killed run
+                    leftover.unlink(missing_ok=True)
+                return open(stack.enter_context(atomic(path)), "wb")
+
+            for split, (rows, labels, record) in datasets.items():
+                path, recipe = claimed[split]
+                # Files appear in the reverse order, so no labels ever lie beside other images than their own.
+                if labels is not None:
+                    with create(labels_path(path)) as file:
+                        np.save(file, labels)
+                    record = record | {"labels_digest": digest(labels)}
+                with create(path) as file:
+                    written = _write_array(file, staging.blocks(rows, shape), len(rows), shape, meter)
+                sample = np.concatenate(list(staging.blocks(rows[sample_rows(len(rows), shape)], shape)))
+                records[path] = (
+                    record | written | {"recipe": recipe, "fingerprint": fingerprint(len(rows), sample)}
+                )
+                with create(record_path(path)) as file:
+                    file.write(json.dumps(records[path], indent=2).encode() + b"\n")
+            for path in records:
+                labels_path(path).unlink(missing_ok=True)
+        return records
+
+
+def _as_written(path: Path, record: Record) -> tuple[bool, bool]:
+    """Whether the array at `path`, and the labels beside it, are still those that `record` describes."""
+    is_same_array = is_same_labels = False
+    with contextlib.suppress(FlowsError):
+        is_same_array = ImageSet(open_array(path, "train", None)[0], path=path).record is not None
+    with contextlib.suppress(FlowsError):
+        is_same_labels = digest(load_labels(labels_path(path), record["count"])) == record.get(
+            "labels_digest"
+        )
+    return is_same_array, is_same_labels
+
+
+def _write_array(
+    file: IO[bytes], blocks: Iterable[np.ndarray], count: int, shape: Shape, meter: Meter
+) -> Record:
+    header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
+    np.lib.format.write_array_header_1_0(file, header)
+    pixels = hashlib.sha256()
+    for block in blocks:
+        file.write(block.data)
+        pixels.update(block.data)
+        meter.advance(len(block))
+    return {"count": count, "shape": list(shape), "sha256": pixels.hexdigest()}
