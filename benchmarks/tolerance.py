@@ -15,9 +15,8 @@ import numpy as np
 import tyro
 from scipy.special import logsumexp
 
-from flows.evaluation.estimate import Plan
-from flows.evaluation.records import add_draws, no_draws
-from flows.models.sums import in_bits, milestones
+from flows.evaluation.estimate import DrawPlan
+from flows.models.sums import add_draws, milestones, no_draws
 
 DIMS = 3072
 SYNTHETIC = (
@@ -62,7 +61,8 @@ def synthetic(case: str, count: int, iw_samples: int) -> np.ndarray:
 def coverage(stored: np.ndarray, count: int, tolerance: float, seeds: int, dims: int = DIMS) -> Coverage:
     """Estimate the bound of `count` images drawn from the `stored` log-weights [N, K], once for each seed."""
     iw_samples = stored.shape[1]
-    bounds = in_bits(math.log(iw_samples) - logsumexp(stored, axis=1), dims)
+    scale = dims * math.log(2)
+    bounds = (math.log(iw_samples) - logsumexp(stored, axis=1)) / scale
     trials = []
     for seed in range(seeds):
         rng = np.random.default_rng(seed)
@@ -70,7 +70,7 @@ def coverage(stored: np.ndarray, count: int, tolerance: float, seeds: int, dims:
         orders = rng.permuted(np.tile(np.arange(iw_samples), (256, 1)), axis=1)
         order_of, shifts = rng.integers(len(orders), size=count), rng.integers(iw_samples, size=(count, 1))
         tables, newest = {draws: no_draws(count) for draws in milestones(iw_samples)}, no_draws(count)
-        plan = Plan(tables.__getitem__, count, dims, iw_samples, tolerance, seed)
+        plan = DrawPlan(tables.__getitem__, count, scale, iw_samples, tolerance, seed)
         for wanted, goal in plan:
             for start in np.unique(newest["draws"][wanted]):
                 if start < goal:
@@ -87,7 +87,7 @@ def coverage(stored: np.ndarray, count: int, tolerance: float, seeds: int, dims:
                         tables[draws][rows] = running[:, draws - start - 1]
         error = reach = 0.0
         if found := plan.estimate:
-            figure = found.bound(tables[found.draws], tables[iw_samples][found.subset], dims)
+            figure = found.bound(tables[found.draws], tables[iw_samples][found.subset], scale)
             error, reach = figure - bounds[images].mean(), found.half_width
         trials.append((abs(error) <= reach <= tolerance, error, newest["draws"].sum()))
     held, errors, passes = np.array(trials).T

@@ -4,25 +4,37 @@ Images differ from each other far more than models do, so the difference image b
 better than the two standard errors suggest.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from flows.errors import FlowsError
 from flows.evaluation.estimate import CONFIDENCE
-from flows.evaluation.result import ROUNDING, mean, standard_error
+from flows.evaluation.figures import ROUNDING, mean, standard_error
 from flows.evaluation.saved import SavedEvaluation
+from flows.evaluation.sharing import one_line
+from flows.evaluation.units import NamedByUnit, with_unit_names
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """In bits/dim, over the images that both evaluations hold."""
+class Comparison(NamedByUnit):
+    """What `flows.compare` returns for two results. Over the N images that both hold,
 
-    first_bpd: float
-    second_bpd: float
+        difference = mean(second - first)        interval = difference ± t(N - 1) × difference_stderr
+
+    Read `score`, in any name, as `bpd` for pixels and as `nats_per_dim` for continuous data:
+
+        found = flows.compare("flowpp.json", "vflow.json")
+        found.first_bpd, found.difference, found.interval
+    """
+
+    first_score: float
+    second_score: float
     difference: float
     """Second minus first: negative when the second is better."""
     difference_stderr: float | None
@@ -33,8 +45,12 @@ class Comparison:
     second_better_on: int | None
     """The number of images on which the second has the lower bound; None if either is an estimate."""
     warnings: list[str]
-    tolerance: float = 0.0
+    tolerance: float
     """The sum of the half-widths of those figures that are estimates."""
+    unit: str
+    names: tuple[str, str]
+    notes: tuple[list[str], list[str]]
+    """What qualifies each of the two figures."""
 
     def summary(self) -> str:
         pairing = f"paired over {self.num_images} images; the second is lower on {self.second_better_on}"
@@ -42,11 +58,11 @@ class Comparison:
             pairing = (
                 f"over {self.num_images} images: an estimate, within {self.tolerance:.2g} of the full one"
             )
-        lines = [
-            f"first   {self.first_bpd:.4f} bits/dim",
-            f"second  {self.second_bpd:.4f} bits/dim",
-            f"second - first = {self.difference:+.5f} bits/dim, {pairing}",
-        ]
+        lines = []
+        sides = ("first ", "second"), (self.first_score, self.second_score), self.names, self.notes
+        for side, score, name, notes in zip(*sides, strict=True):
+            lines += [f"{side}  {score:.4f} {self.unit}  {one_line(name)}", *(f"  {note}" for note in notes)]
+        lines.append(f"second - first = {self.difference:+.5f} {self.unit}, {pairing}")
         if self.interval:
             low, high = self.interval
             verdict = "includes 0" if low <= 0 <= high else "excludes 0"
@@ -56,47 +72,32 @@ class Comparison:
             lines.append(f"{percent} confidence interval [{low:+.5f}, {high:+.5f}], which {verdict}")
         return "\n".join(lines)
 
+    def to_json(self) -> dict[str, Any]:
+        return with_unit_names(asdict(self), self.unit)
 
-def paired(one: SavedEvaluation, two: SavedEvaluation, confidence: float = 0.95) -> Comparison:
-    """Images are paired by their pixels, not their rows."""
-    if one.fields["conditional"] != two.fields["conditional"]:
-        given, plain = (one, two) if one.fields["conditional"] else (two, one)
-        raise FlowsError(
-            f"{given.name} is p(x | y) and {plain.name} is p(x), which do not compare: "
-            "evaluate the conditional model with --no-labels"
-        )
+
+def paired(
+    one: SavedEvaluation, two: SavedEvaluation, confidence: float = 0.95, names: Sequence[str] = ()
+) -> Comparison:
+    """Of two results in one unit. Images are paired by their pixels, not their rows."""
     rows_one, rows_two = _pair(one.checksums, two.checksums)
     warnings = _differences(one, two, len(rows_one))
-    is_estimate = one.is_estimate or two.is_estimate
-    if not rows_one or (is_estimate and len(rows_one) < max(len(one.bpd), len(two.bpd))):
-        reason = ", since an estimate is of its whole set" * bool(rows_one)
-        raise FlowsError("; ".join(warnings) + f": evaluate both models on the same images{reason}")
-    for saved, rows in (one, rows_one), (two, rows_two):
-        if bad := [row for row in rows if not np.isfinite(saved.bpd[row])]:
-            raise FlowsError(
-                f"{saved.name} is non-finite for image {bad[0]}: evaluate with --precision float64"
-            )
-        if saved.is_estimate and not np.isfinite(saved.figure):
-            raise FlowsError(f"{saved.name} has no finite figure: evaluate with --precision float64")
+    _require_comparable(one, two, rows_one, rows_two, warnings)
+    is_estimate, sizes = one.is_estimate or two.is_estimate, one.sizes[rows_one]
     if not is_estimate:
-        differences = two.bpd[rows_two] - one.bpd[rows_one]
-        first, second, error = mean(one.bpd[rows_one]), mean(two.bpd[rows_two]), standard_error(differences)
+        differences = two.scores[rows_two] - one.scores[rows_one]
+        first, second = mean(one.scores[rows_one], sizes), mean(two.scores[rows_two], sizes)
+        error = standard_error(differences, sizes)
     elif figures := shared_figures([one, two]):
-        first, second, error = (
-            one.figure,
-            two.figure,
-            standard_error(figures[1][rows_two] - figures[0][rows_one]),
-        )
+        first, second = one.score, two.score
+        error = standard_error(figures[1][rows_two] - figures[0][rows_one])
     else:
-        first, second, error = (
-            one.figure,
-            two.figure,
-            float(np.hypot(*(s.fields["bpd_stderr"] for s in (one, two)))),
-        )
+        first, second = one.score, two.score
+        error = math.hypot(*(standard_error(saved.scores) or 0 for saved in (one, two)))
         warnings.append(
             "the two have no per-image figures of the same K, so the interval is not a paired one"
         )
-    tolerance, interval = sum(saved.fields.get("bpd_tolerance", 0.0) for saved in (one, two)), None
+    tolerance, interval = sum(saved.fields.get("score_tolerance", 0.0) for saved in (one, two)), None
     if error is not None:
         reach = error * float(stats.t.ppf((1 + confidence) / 2, len(rows_one) - 1))
         reach += tolerance * float(
@@ -104,8 +105,8 @@ def paired(one: SavedEvaluation, two: SavedEvaluation, confidence: float = 0.95)
         )
         interval = (second - first - reach, second - first + reach)
     return Comparison(
-        first_bpd=first,
-        second_bpd=second,
+        first_score=first,
+        second_score=second,
         difference=second - first,
         difference_stderr=error,
         interval=interval,
@@ -114,7 +115,30 @@ def paired(one: SavedEvaluation, two: SavedEvaluation, confidence: float = 0.95)
         second_better_on=None if is_estimate else int((differences < 0).sum()),
         warnings=warnings,
         tolerance=tolerance,
+        unit=one.unit,
+        names=(names[0], names[1]) if names else (one.name, two.name),
+        notes=(one.qualifiers, two.qualifiers),
     )
+
+
+def _require_comparable(
+    one: SavedEvaluation, two: SavedEvaluation, rows_one: list[int], rows_two: list[int], warnings: list[str]
+) -> None:
+    if one.fields["conditional"] != two.fields["conditional"]:
+        given, plain = (one, two) if one.fields["conditional"] else (two, one)
+        advice = ": evaluate it with --no-labels" if given.fields["likelihood"] == "p(x | y)" else ""
+        raise FlowsError(
+            f"{plain.name} is p(x), which does not compare with the conditional {given.name}{advice}"
+        )
+    is_part = len(rows_one) < max(len(one.scores), len(two.scores))
+    if not rows_one or (is_part and (one.is_estimate or two.is_estimate)):
+        reason = ", since an estimate is of its whole set" * bool(rows_one)
+        raise FlowsError(f"{warnings[0]}: evaluate both models on the same images{reason}")
+    for saved, rows in (one, rows_one), (two, rows_two):
+        if not np.isfinite(saved.score if saved.is_estimate else saved.scores[rows]).all():
+            raise FlowsError(
+                f"{saved.name} has a score that is not finite: evaluate with --precision float64"
+            )
 
 
 def shared_figures(results: Sequence[SavedEvaluation]) -> list[np.ndarray] | None:
@@ -122,13 +146,16 @@ def shared_figures(results: Sequence[SavedEvaluation]) -> list[np.ndarray] | Non
     inexact = [set(saved.per_image) for saved in results if not saved.fields.get("exact")]
     if not (common := set.intersection(*inexact) if inexact else {1}):
         return None
-    return [saved.per_image.get(max(common), saved.bpd) for saved in results]
+    return [saved.per_image.get(max(common), saved.scores) for saved in results]
 
 
 def own_warnings(results: Sequence[SavedEvaluation]) -> list[str]:
-    found = [f"{saved.name}: {text}" for saved in results for text in saved.fields.get("warnings", [])]
-    unchecked = [saved.name for saved in results if saved.fields.get("checked") is False]
-    return found + [f"{name}: the model's own code was not checked (--no-check)" for name in unchecked]
+    return [f"{saved.name}: {text}" for saved in results for text in saved.fields.get("warnings", [])]
+
+
+def condition_of(saved: SavedEvaluation) -> str | None:
+    """A digest of the labels or conditions of the whole data, if the result has one."""
+    return saved.fields.get("data", {}).get("condition_digest")
 
 
 def _pair(one: list[int], two: list[int]) -> tuple[list[int], list[int]]:
@@ -142,9 +169,9 @@ def _pair(one: list[int], two: list[int]) -> tuple[list[int], list[int]]:
 
 def _differences(one: SavedEvaluation, two: SavedEvaluation, shared: int) -> list[str]:
     found = []
-    if shared < max(len(one.bpd), len(two.bpd)):
+    if shared < max(len(one.scores), len(two.scores)):
         found.append(
-            f"the data differ: {one.name} has {len(one.bpd)} images, {two.name} has {len(two.bpd)}, "
+            f"the data differ: {one.name} has {len(one.scores)} images, {two.name} has {len(two.scores)}, "
             f"and {shared or 'none'} are in both"
         )
     consequences = {
@@ -156,4 +183,6 @@ def _differences(one: SavedEvaluation, two: SavedEvaluation, shared: int) -> lis
     for name, text in consequences.items():
         if one.fields[name] != two.fields[name]:
             found.append(text.format(one.fields[name], two.fields[name]))
+    if len({condition_of(one), condition_of(two)} - {None}) > 1:
+        found.append("the conditions differ, so the two figures may not measure the same thing")
     return found + own_warnings([one, two])

@@ -18,8 +18,7 @@ import numpy as np
 from scipy import stats
 
 from flows import seeds
-from flows.evaluation.records import elbo, pair_gain
-from flows.models.sums import bound
+from flows.evaluation.figures import bound, elbo, pair_gain
 
 CONFIDENCE = 0.95
 FIRST_SUBSET = 32
@@ -32,15 +31,17 @@ WIDE_DOUBT = 6
 """How many times its predicted gain a wide image may be off by. A long upper tail shows little in a pair."""
 
 Request = tuple[np.ndarray, int]
-"""Rows of the data, and the number of draws that they are to reach."""
+"""Positions of images, and the number of draws that they are to reach."""
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
+    """Which draws an estimate rests on, and how close it is."""
+
     draws: int
     """How many every image had."""
     subset: np.ndarray
-    """The rows that had all K."""
+    """The positions of the images that had all K."""
     chances: np.ndarray
     """The chance that each of those had of being chosen."""
     half_width: float = math.nan
@@ -50,24 +51,25 @@ class Estimate:
         """The mean over all images of what is known only for the subset."""
         return float(np.average(values, weights=1 / self.chances))
 
-    def ratio(self, deep: np.ndarray, dims: int) -> float:
+    def ratio(self, deep: np.ndarray, scale: float) -> float:
         """Gain over pair gain, from the subset's records `deep`."""
-        pairs = self.mean(pair_gain(deep, dims))
-        return 1.0 if pairs <= 0 else self.mean(elbo(deep, dims) - bound(deep, dims)) / pairs
+        pairs = self.mean(pair_gain(deep, scale))
+        return 1.0 if pairs <= 0 else self.mean(elbo(deep, scale) - bound(deep, scale)) / pairs
 
-    def bound(self, shallow: np.ndarray, deep: np.ndarray, dims: int) -> float:
+    def bound(self, shallow: np.ndarray, deep: np.ndarray, scale: float) -> float:
         """The mean bound at the K of `deep`, from every image's records `shallow`."""
-        return float(np.mean(elbo(shallow, dims) - self.ratio(deep, dims) * pair_gain(shallow, dims)))
+        return float(np.mean(elbo(shallow, scale) - self.ratio(deep, scale) * pair_gain(shallow, scale)))
 
 
 @dataclass
-class Plan:
+class DrawPlan:
     """What to draw, request by request. The sequence depends on the seed, never on what was saved before."""
 
     at: Callable[[int], np.ndarray]
     """Every image's record at a number of draws. It must hold the answer to each request before the next."""
     count: int
-    dims: int
+    scale: float
+    """Nats in an image for each unit of its score."""
     iw_samples: int
     tolerance: float | None
     seed: int
@@ -105,8 +107,8 @@ class Plan:
         yield everyone, self.iw_samples
 
     def _choose(self, size: int, draws: int) -> tuple[np.ndarray, np.ndarray]:
-        """A subset and the chances of its rows. It holds every smaller one that these `draws` chose."""
-        spread = np.nan_to_num(pair_gain(self.at(draws), self.dims), nan=0, posinf=0)
+        """A subset and the chances of its images. It holds every smaller one that these `draws` chose."""
+        spread = np.nan_to_num(pair_gain(self.at(draws), self.scale), nan=0, posinf=0)
         favour = np.maximum(spread, max(spread.mean(), 1e-12))
         turns = seeds.generator(self.seed, "subset").random(self.count) / favour
         order = np.argsort(turns)
@@ -114,14 +116,14 @@ class Plan:
 
     def _variances(self, estimate: Estimate) -> tuple[float, float]:
         """What the choice of the subset and the fewness of the others' draws each add to the error."""
-        dims, draws, chances = self.dims, estimate.draws, estimate.chances
+        scale, draws, chances = self.scale, estimate.draws, estimate.chances
         shallow, deep = self.at(draws), self.at(self.iw_samples)[estimate.subset]
-        ratio, pairs = estimate.ratio(deep, dims), pair_gain(shallow, dims)
-        gains = elbo(deep, dims) - bound(deep, dims)
-        residuals = gains - ratio * pair_gain(deep, dims)
+        ratio, pairs = estimate.ratio(deep, scale), pair_gain(shallow, scale)
+        gains = elbo(deep, scale) - bound(deep, scale)
+        residuals = gains - ratio * pair_gain(deep, scale)
         sampling = np.sum((1 - chances) * (residuals / chances) ** 2) / np.sum(1 / chances) ** 2
         # A subset whose pair gains are small beside the whole set's has its ratio carried further.
-        if pairs.mean() > (seen := estimate.mean(pair_gain(deep, dims))) > 0:
+        if pairs.mean() > (seen := estimate.mean(pair_gain(deep, scale))) > 0:
             sampling *= (pairs.mean() / seen) ** 2
         # The next image might have had no gain, or twice as much, however alike these ones are.
         sampling += (1 - len(deep) / self.count) * (ratio * pairs.mean() / len(deep)) ** 2
@@ -132,9 +134,9 @@ class Plan:
 
         # Half of an image's draws differ from all of them by as much as those differ from infinitely many.
         half = self.at(draws // 2)
-        change = elbo(half, dims) - elbo(shallow, dims)
+        change = elbo(half, scale) - elbo(shallow, scale)
         if draws > 2:
-            noise = np.mean((change - ratio * (pair_gain(half, dims) - pairs)) ** 2)
+            noise = np.mean((change - ratio * (pair_gain(half, scale) - pairs)) ** 2)
         else:  # one draw has no pair gain: take all the variation between images for noise
             noise = (np.sqrt(np.mean(change**2)) + ratio * pairs.std()) ** 2
         return float(sampling), float(noise) * (1 - draws / self.iw_samples) / self.count

@@ -1,32 +1,67 @@
-"""How the images that are scored relate to a checkpoint: their labels, and whether it has seen them."""
+"""Opening the images that are scored, with their condition. None of this loads TensorFlow."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flows.data.audit import count_seen
-from flows.data.labels import checked_labels
-from flows.data.provenance import overlap, provenance_warnings
+from flows.data.options import show_shape
 from flows.data.store import ImageSet
 from flows.errors import FlowsError
+from flows.evaluation.file_set import FileSet
+from flows.evaluation.options import ScoringOptions
+from flows.gate import Output
+from flows.ingest.image_files import is_image_files
 from flows.runs.checkpoints import Checkpoint
+from flows.using.inputs import open_for
+
+Scored = ImageSet | FileSet
+
+_NO_LABELS = "This model is conditional; --no-labels (labels=False in Python) scores p(x) instead"
 
 
-def labels_for(stored: Checkpoint, images: ImageSet, given: Any = None) -> np.ndarray | None:
-    """The classes to condition on: those `given`, or else the images' own. None if the model has none."""
-    if not (classes := stored.spec.classes):
-        if given is not None:
-            raise FlowsError("this model was trained without --labels: leave out labels=")
-        return None
+def open_scored(
+    stored: Checkpoint, data: Any, options: ScoringOptions, labels: Any = True, condition: Any = None
+) -> Scored:
+    """The images of `data` that `options` ask for, with the condition that the model of `stored` takes.
+
+    `labels` is True for those stored with the data, False for none, or an array of classes.
+    """
+    spec = stored.spec
+    if not isinstance(labels, bool | None) and not spec.classes:
+        raise FlowsError("this model was trained without --labels: leave out labels=")
+    if condition is not None and not spec.condition_shape:
+        raise FlowsError("this model was trained without --condition: leave that out")
+    needs_labels = bool(spec.classes) and labels is not False
+    if is_image_files(data):
+        if spec.continuous or spec.condition_shape:
+            kind = "continuous data" if spec.continuous else "a --condition"
+            raise FlowsError(f"this model is for {kind}, so --data must be an array and not image files")
+        if needs_labels:
+            raise FlowsError(f"image files get their labels from `flows prepare`. {_NO_LABELS}")
+        return FileSet(data, spec.shape[2], options.arrays.pixel_range, options.limit)
+    images = open_for(spec, data, options.split, options.arrays)
+    if needs_labels:
+        images = _with_labels(stored, images, None if labels is True else labels)
+    elif condition is not None:
+        images = images.with_condition(condition, spec.condition_shape)
+    elif spec.condition_shape and not images.condition_shape:
+        raise FlowsError(
+            f"this model takes a condition of shape {list(spec.condition_shape)} for each image: "
+            "give --condition FILE (condition= in Python)"
+        )
+    return images.sample(options.limit)
+
+
+def _with_labels(stored: Checkpoint, images: ImageSet, given: Any) -> ImageSet:
     try:
-        labels = images.labels() if given is None else checked_labels(given, len(images), "labels=")
+        images = images.with_labels(given)
     except FlowsError as error:
+        raise FlowsError(f"{error}. {_NO_LABELS}") from error
+    classes, highest = stored.spec.classes or 0, images.labels().max()
+    if highest >= classes:
         raise FlowsError(
-            f"{error}. This model is conditional; --no-labels (labels=False in Python) scores p(x) instead"
-        ) from error
-    if labels.max() >= classes:
-        raise FlowsError(
-            f"these images have the label {labels.max()}, but the model has classes 0 to {classes - 1}"
+            f"these images have the label {highest}, but the model has classes 0 to {classes - 1}"
         )
     known, names = ((stored.data or {}).get("record") or {}).get("class_names"), images.class_names
     if given is None and known and names and names != known[: len(names)]:
@@ -34,27 +69,38 @@ def labels_for(stored: Checkpoint, images: ImageSet, given: Any = None) -> np.nd
             f"the classes of {images.path} are not numbered as those of the training data: "
             "prepare both from the same class folders"
         )
-    return labels
+    return images
 
 
-def leak_findings(
-    stored: Checkpoint, images: ImageSet, wait: float = 0.0
-) -> tuple[dict[str, Any], list[str]]:
-    """How many of the `images` were trained on, as fields of a result; and the warnings about them.
-
-    A large training file is read in the background, for `wait` more seconds at most.
-    """
-    seen = count_seen(stored.trained_on, images, wait, stored.data_places)
-    warnings = provenance_warnings(
-        stored.data, images.identity(), seen.count is not None or seen.at_least > 0
-    )
-    if seen.at_least:
-        warnings.insert(0, str(seen.warning()))
-    return {"images_trained_on": seen.count, "images_trained_on_unknown": seen.reason}, warnings
+def open_ood_sets(
+    stored: Checkpoint, sources: tuple[Any, Any], conditions: tuple[Any, Any], options: ScoringOptions
+) -> dict[str, Scored]:
+    """The familiar and the foreign images of `flows ood`, as "data" and "other"."""
+    if stored.spec.condition_shape and any(condition is None for condition in conditions):
+        raise FlowsError("this model takes a condition: give --condition and --other-condition")
+    data, other = (open_scored(stored, sources[side], options, False, conditions[side]) for side in (0, 1))
+    if isinstance(data, ImageSet) and isinstance(other, ImageSet) and data.shape != other.shape:
+        found, wanted = show_shape(other.shape), show_shape(data.shape)
+        raise FlowsError(f"--other holds {found} images and --data {wanted}: prepare both alike")
+    return {"data": data, "other": other}
 
 
-def was_chosen_on(stored: Checkpoint, images: ImageSet) -> bool:
-    """Whether `stored` was its run's best checkpoint by a validation on any of `images`."""
-    selected_on = stored.state.get("selected_on")
-    is_best = stored.state.get("best_step") == stored.step
-    return bool(is_best and selected_on and overlap(selected_on, images.identity()))
+def shapes_of(images: Scored) -> np.ndarray:
+    """[N, 3]"""
+    return images.shapes if isinstance(images, FileSet) else np.broadcast_to(images.shape, (len(images), 3))
+
+
+def files_of(images: Scored) -> list[Path | None]:
+    return list(images.paths) if isinstance(images, FileSet) else [images.path]
+
+
+def result_outputs(options: ScoringOptions) -> list[Output]:
+    """The files of `flows evaluate`, for the overwrite rule."""
+    return [
+        Output("--json", options.json, "evaluation"),
+        Output("--per-image", options.per_image, "per-image"),
+    ]
+
+
+def ood_outputs(options: ScoringOptions) -> list[Output]:
+    return [Output("--json", options.json, "ood"), Output("--per-image", options.per_image, "ood per-image")]

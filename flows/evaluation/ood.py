@@ -1,8 +1,8 @@
-"""Out-of-distribution scores. Each is in bits/dim, and higher means more foreign.
+"""Out-of-distribution scores. Each is in the model's unit, and higher means more foreign.
 
     likelihood          the model's bound
     likelihood_ratio    minus the bound of a second, more general model (Ren et al. 2019)
-    compression         minus the size of the image as a PNG (Serrà et al. 2020)
+    compression         minus the size of the image as a PNG (Serrà et al. 2020); for pixels only
 
 Plain likelihood favours simple images, whatever the model was trained on; the other two correct for that.
 """
@@ -10,27 +10,26 @@ Plain likelihood favours simple images, whatever the model was trained on; the o
 import dataclasses
 import logging
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import cv2
 import numpy as np
 from scipy import stats
+from tabulate import tabulate
 
-from flows.data.options import Split, show_shape
-from flows.data.store import ArrayOptions, ImageSet
 from flows.distributed import Group, job
 from flows.errors import FlowsError
-from flows.evaluation.inputs import leak_findings
+from flows.evaluation.inputs import Scored, files_of, ood_outputs, open_ood_sets
+from flows.evaluation.leaks import find_leaks
 from flows.evaluation.options import ScoringOptions
-from flows.evaluation.scoring import Scorer, bits_per_dim
-from flows.files import PathLike, read_json, write_json
-from flows.gate import Output, guard
+from flows.evaluation.run import fit_to
+from flows.evaluation.scoring import Scorer, score_images
+from flows.evaluation.sharing import csv_text, without_paths
+from flows.files import PathLike, write_json, write_text
+from flows.gate import guard
 from flows.models.model import Model
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
-from flows.using.inputs import Data, chunks, first_rows, open_for
-from flows.using.outputs import write_columns
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -51,145 +50,142 @@ class Separation:
 
 @dataclass(frozen=True)
 class Detection:
+    """What `detect` returns: `found.scores["likelihood"].auroc`."""
+
     scores: dict[str, Separation]
     audit: dict[str, Any]
     """Which weights, data and settings gave this result."""
 
     def summary(self) -> str:
-        lines = [f"{'score':<18}{'AUROC':<16}{'mean, --data':>12}{'mean, --other':>15}"]
+        rows = []
         for name, found in self.scores.items():
-            auroc = f"{found.auroc:.3f}" + (
-                "" if found.auroc_stderr is None else f" ± {found.auroc_stderr:.3f}"
-            )
-            lines.append(f"{name:<18}{auroc:<16}{found.familiar_mean:>12.4f}{found.foreign_mean:>15.4f}")
-        counts = f"{self.audit['data']['count']} and {self.audit['other']['count']} images"
-        return "\n".join([*lines, f"{counts}, K = {self.audit['iw_samples']}; means in bits/dim"])
+            error = "" if found.auroc_stderr is None else f" ± {found.auroc_stderr:.3f}"
+            rows.append([name, f"{found.auroc:.3f}{error}", found.familiar_mean, found.foreign_mean])
+        table = tabulate(rows, ["score", "AUROC", "mean, --data", "mean, --other"], "plain", floatfmt=".4f")
+        audit = self.audit
+        draws = "exact" if audit["exact"] else f"K = {audit['iw_samples']}"
+        counts = f"{audit['data']['count']} and {audit['other']['count']} images"
+        return f"{table}\n{counts}, {draws}, {audit['likelihood']}; means in {audit['unit']}"
 
 
 def detect(
     checkpoint: PathLike,
-    data: Data,
-    other: Data,
+    data: Any,
+    other: Any,
     *,
     reference: PathLike | None = None,
-    iw_samples: int = 1,
-    limit: int | None = None,
-    seed: int = 0,
+    condition: Any = None,
+    other_condition: Any = None,
     weights: str = "ema",
-    precision: Literal["float32", "float64"] = "float32",
-    json: PathLike | None = None,
-    per_image: PathLike | None = None,
-    overwrite: bool = False,
     flow_constructor: Constructor = None,
     reference_constructor: Constructor = None,
-    split: Split = "valid",
-    arrays: ArrayOptions | None = None,
+    **options: Any,
 ) -> Detection:
-    """How well each score tells the foreign images `other` from `data`. The flags of `flows ood`."""
-    given: dict[str, Any] = locals() | {"arrays": arrays or ArrayOptions()}
-    options = ScoringOptions(
-        **{field.name: given[field.name] for field in dataclasses.fields(ScoringOptions)}
-    )
+    """How well each score tells the foreign images `other` from `data`.
+
+        detect("runs/cifar", "data/cifar10", "mnist.npy", limit=2000).scores["compression"].auroc
+
+    `options` are the other flags of `flows ood`: `iw_samples` (1), `limit`, `seed`, `precision`, `json`,
+    `per_image`, `overwrite`, `split` and `arrays`.
+    """
+    settings = ScoringOptions.from_keywords({"iw_samples": 1} | options)
     with job() as group:
-        loaded = [load_shared(group, checkpoint, weights, flow_constructor, precision)]
+        loaded = [load_shared(group, checkpoint, weights, flow_constructor, settings.precision)]
         if reference is not None:
-            loaded.append(load_shared(group, reference, weights, reference_constructor, precision))
-        return tell_apart(group, loaded, weights, {"data": data, "other": other}, options)
+            loaded.append(load_shared(group, reference, weights, reference_constructor, settings.precision))
+        sets = open_ood_sets(loaded[0][1], (data, other), (condition, other_condition), settings)
+        inputs = [*(stored.path for _, stored in loaded), *files_of(sets["data"]), *files_of(sets["other"])]
+        group.on_chief(lambda: guard(ood_outputs(settings), inputs, settings.overwrite))
+        return detect_with(group, loaded, weights, sets, settings)
 
 
-def tell_apart(
+def detect_with(
     group: Group,
     loaded: list[tuple[Model, Checkpoint]],
     weights: str,
-    sources: dict[str, Data],
+    sets: dict[str, Scored],
     options: ScoringOptions,
 ) -> Detection:
-    """`detect`, for the `loaded` model and perhaps its reference, on the `sources` "data" and "other"."""
-    (model, stored), second = loaded[0], loaded[1][0] if loaded[1:] else None
-    for each, _ in loaded:
-        each.require_bound()
-    if second and second.levels != model.levels:
-        raise FlowsError(
-            f"--reference takes {second.spec.bits}-bit images, but the model takes {model.spec.bits}-bit "
-            "ones: a ratio needs the same in both"
-        )
-    sets = {}
-    for name, source in sources.items():  # the first settles the size
-        sets[name] = first_rows(open_for(model.spec, source, options.split, options.arrays), options.limit)
-        if sets[name].shape != sets["data"].shape:
-            found, wanted = show_shape(sets[name].shape), show_shape(sets["data"].shape)
-            raise FlowsError(f"--other holds {found} images and --data {wanted}: prepare both alike")
-        model = model.for_shape(sets[name].shape)
-    try:
-        second = second and second.for_shape(model.shape)
-    except FlowsError as error:
-        raise FlowsError(f"--reference: {error}") from error
-    inputs = [*(described.path for _, described in loaded), *(images.path for images in sets.values())]
-    outputs = [
-        Output("--json", options.json, lambda path: "reference_weights_hash" in (read_json(path) or {})),
-        Output("--per-image", options.per_image, _is_table_of_scores),
-    ]
-    group.on_chief(lambda: guard(outputs, inputs, options.overwrite))
-    for each in filter(None, [model, second]):
-        each.check()
-    seen, warnings = group.on_chief(lambda: leak_findings(stored, sets["data"]))
+    """`detect`, for the `loaded` model and perhaps its reference, on the `sets` "data" and "other"."""
+    model, stored = loaded[0]
+    model.space.require_score()
+    model = fit_to(model, sets["data"])
+    fit_to(model, sets["other"])
+    model.check()
+    reference = _fit_reference(loaded[1][0], model, sets["data"]) if loaded[1:] else None
+    identities = {name: images.identity() | {"count": len(images)} for name, images in sets.items()}
+    leaks = group.on_chief(lambda: find_leaks(stored, stored.path, sets["data"], identities["data"]))
     audit: dict[str, Any] = {
         **{name: getattr(options, name) for name in ("iw_samples", "seed", "precision")},
+        "unit": model.space.unit,
+        "exact": all(each.parts.exact for each, _ in loaded),
         "weights": weights,
         "weights_hash": model.weights_hash(),
-        "reference_weights_hash": second.weights_hash() if second else None,
-        **{name: images.identity() for name, images in sets.items()},
-        "image_shape": list(model.shape),
+        "reference_weights_hash": reference.weights_hash() if reference else None,
+        **without_paths(identities),
+        "image_shape": identities["data"]["shape"],
         "trained_shape": list(stored.spec.shape),
         "checked": model.checked,
-        "likelihood": "p(x)",  # foreign images have no labels
-        **seen,
-        "warnings": warnings,
+        "likelihood": "p(x | c)" if model.spec.condition_shape else "p(x)",  # foreign images have no labels
+        **leaks.to_json(),
+        "warnings": leaks.warnings,
         "version": __version__,
     }
     group.require_same("the images and settings", audit)
-    for warning in audit["warnings"]:
+    for warning in leaks.warnings:
         log.warning("--data: %s", warning)
-    familiar, foreign = (_scores(model, second, group, images, options) for images in sets.values())
+    familiar, foreign = (_scores(model, reference, group, images, options) for images in sets.values())
     result = Detection({name: separation(familiar[name], foreign[name]) for name in familiar}, audit)
     if group.is_chief and options.json:
         write_json(options.json, {"scores": dataclasses.asdict(result)["scores"], **audit})
     if group.is_chief and options.per_image:
-        columns: dict[str, list] = {
-            "set": [name for name, images in sets.items() for _ in range(len(images))],
-            "index": [row for images in sets.values() for row in range(len(images))],
-        }
-        write_columns(
-            options.per_image, columns | {name: [*familiar[name], *foreign[name]] for name in familiar}
-        )
+        rows: list[list[Any]] = [["set", "index", *familiar]]
+        for (name, images), scores in zip(sets.items(), (familiar, foreign), strict=True):
+            columns = [column.tolist() for column in (images.rows, *scores.values())]
+            rows += [[name, *cells] for cells in zip(*columns, strict=True)]
+        write_text(options.per_image, csv_text(rows))
     return result
 
 
-def _is_table_of_scores(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(64).startswith(b"set,index,likelihood,")
+def _fit_reference(reference: Model, model: Model, images: Scored) -> Model:
+    def takes(each: Model) -> str:
+        data = "continuous data" if each.space.continuous else f"{each.spec.bits or 8}-bit images"
+        return f"{data} given {list(each.spec.condition_shape)}" if each.spec.condition_shape else data
+
+    try:
+        reference.space.require_score()
+        if takes(reference) != takes(model):
+            raise FlowsError(
+                f"it takes {takes(reference)}, and the model {takes(model)}: a ratio needs the same"
+            )
+        reference = fit_to(reference, images)
+    except FlowsError as error:
+        raise FlowsError(f"--reference: {error}") from error
+    reference.check()
+    return reference
 
 
 def _scores(
-    model: Model, reference: Model | None, group: Group, images: ImageSet, options: ScoringOptions
+    model: Model, reference: Model | None, group: Group, images: Scored, options: ScoringOptions
 ) -> dict[str, np.ndarray]:
     """Each score [N] of `images`, on every rank. The ratio needs a `reference` model."""
 
     def bound(scorer: Model) -> np.ndarray:
-        values = bits_per_dim(scorer, group, images, options.iw_samples, options.seed, quiet=False)
+        values = score_images(scorer, group, images, options.iw_samples, options.seed, quiet=False)
         assert values is not None
         if len(bad := np.flatnonzero(~np.isfinite(values))):
-            cause = Scorer(scorer, images, None, options.seed).why_not_finite(bad[0])
-            raise FlowsError(
-                f"image {bad[0]} of {images.path or 'the array'} has a non-finite score: {cause}"
-            )
+            cause = Scorer(scorer, images, options.seed).why_not_finite(bad[0])
+            raise FlowsError(f"image {images.rows[bad[0]]} has a non-finite score: {cause}")
         return values
 
     scores = {"likelihood": bound(model)}
     if reference is not None:
         scores["likelihood_ratio"] = scores["likelihood"] - bound(reference)
-    levels = (image for rows in chunks(len(images)) for image in model.to_levels(images.read(rows)))
-    scores["compression"] = scores["likelihood"] - np.fromiter(map(compressed_bits_per_dim, levels), float)
+    if not model.space.continuous:
+        levels = (model.space.to_model(images.examples([position]).x)[0] for position in range(len(images)))
+        scores["compression"] = scores["likelihood"] - np.fromiter(
+            map(compressed_bits_per_dim, levels), float
+        )
     return scores
 
 

@@ -1,12 +1,13 @@
 """The settings of an evaluation. The commands read them without loading TensorFlow."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Interval
 
 from flows.data.options import ArrayOptions, Split
+from flows.errors import unknown
 from flows.settings import Amount, Checked, Positive, Seed
 
 MAX_IW_SAMPLES = 2**24
@@ -18,11 +19,11 @@ class ScoringOptions(Checked):
     """What to measure, and where to write it."""
 
     iw_samples: Draws = 1024
-    """Importance samples per image, K."""
+    """Importance samples per image, K. An exact model needs only one, whatever K is."""
     limit: Positive | None = None
-    """Score only the first rows of the data."""
+    """Score only this many images: a fixed pseudo-random sample, which a larger limit extends."""
     seed: Seed = 0
-    """Keys the noise, together with each image's row and the number of the draw."""
+    """The noise depends on this, the image's row in its file and the number of the draw."""
     precision: Literal["float32", "float64"] = "float32"
     """Of the networks. Sums over draws are always float64."""
     json: Path | None = None
@@ -35,15 +36,21 @@ class ScoringOptions(Checked):
     """Which file of a folder."""
     arrays: ArrayOptions = field(default_factory=ArrayOptions)
 
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """From the arguments of a Python call. None stands for the default."""
+        known = [setting.name for setting in fields(cls)]
+        for name in keywords.keys() - known:
+            raise unknown("argument", name, known)
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
 
 @dataclass(frozen=True)
 class EvaluationOptions(ScoringOptions):
     """What to measure, and where to write it."""
 
     tolerance: Annotated[float, Interval(gt=0)] | None = None
-    """Estimate the bound to within this many bits/dim (95%), such as 0.001, taking few images to K."""
-    labels: bool = True
-    """Score a conditional model with the labels beside the data, as p(x | y); without them, as p(x)."""
+    """Estimate the score to within this much (95%), such as 0.001, from far fewer draws."""
     save_every: Amount = 60.0
     """Seconds between saves of the progress, which lies beside the result."""
     micro_batch: Annotated[int, Interval(ge=1, le=1024)] | None = None
@@ -71,7 +78,9 @@ class ReportOptions(Checked):
     evaluation: Path | None = None
     """The --json file of an evaluation. Default: the newest in the run folder."""
     data: Path | None = None
-    """The evaluated images, if they have moved; or the images for a quick evaluation, if there is none."""
+    """The evaluated images, if they are not found; or the images for a quick evaluation."""
+    condition: Path | None = None
+    """The condition of each image of --data, if the model takes one."""
     iw_samples: Draws = 16
     """K of the quick evaluation, which is made when there is none with K above 1."""
     limit: Positive = 64

@@ -6,30 +6,45 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from tabulate import tabulate
 
-from flows.data.options import show_shape
-from flows.data.provenance import alteration
 from flows.errors import FlowsError
 from flows.evaluation.estimate import CONFIDENCE, Estimate
+from flows.evaluation.figures import bound, elbo, elbo_terms, mean, standard_error
+from flows.evaluation.file_set import FileSet
+from flows.evaluation.inputs import Scored
+from flows.evaluation.leaks import Leaks
 from flows.evaluation.options import ScoringOptions
-from flows.evaluation.records import elbo
-from flows.files import PathLike, write_json
-from flows.models.sums import TERMS, bound, effective_sample_size, elbo_term
-from flows.using.outputs import write_columns
+from flows.evaluation.sharing import csv_text, one_line
+from flows.evaluation.units import NamedByUnit, with_unit_names, without_unit_names
+from flows.evaluation.wording import describe, remarks
+from flows.files import PathLike, write_json, write_text
+from flows.models.sums import TERMS, effective_sample_size
 
-STILL_FALLING = 1e-4  # bits/dim: the last digit that is printed
-ROUNDING = 1e-5  # bits/dim by which float32 results may differ
+STILL_FALLING = 1e-4  # the last digit that is printed
+MAX_FILES_PRINTED = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
-    """All figures are in bits/dim and are means over the images, unless they say otherwise."""
+class Evaluation(NamedByUnit):
+    """What `flows.evaluate` returns. For N images of d values, each with K importance weights,
 
+        score = -(1 / N) Σ log((w_1 + … + w_K) / K) / d
+
+    in `unit`. Images of several sizes are weighted by d. Read `score`, in any name, as `bpd` for pixels and
+    as `nats_per_dim` for continuous data:
+
+        result = flows.evaluate("runs/cifar", "data/cifar10", iw_samples=64)
+        result.bpd, result.bpd_stderr, result.per_image["bpd"]
+    """
+
+    unit: str
+    """bits/dim or nats/dim."""
     iw_samples: int
     per_image: dict[str, np.ndarray]
     """The columns of the CSV file, all from `per_image_iw_samples` draws."""
     curve: list[dict[str, Any]]
-    """`iw_samples`, `bpd` and `bpd_stderr` for the first 1, 2, 4, … draws."""
+    """`iw_samples`, the score and its standard error for the first 1, 2, 4, … draws."""
     audit: dict[str, Any]
     """Which weights, data and settings gave this result."""
     cautions: list[str]
@@ -38,59 +53,79 @@ class Evaluation:
     """The effective sample size, in draws."""
     non_finite: list[int]
     """The rows of the images that had a NaN or an infinite log-weight."""
-    first_bpd: np.ndarray
+    first_score: np.ndarray
     """Each image's bound from its first draw, which any two evaluations have in common."""
     estimate: Estimate | None
     """None if every image was taken to K."""
+    held_out: dict[str, Any] | None
+    """If only some images were trained on: the score, standard error and number of the others."""
 
     @classmethod
     def from_sums(
         cls,
         sums: Mapping[int, np.ndarray],
-        checksums: np.ndarray,
-        dims: int,
+        images: Scored,
+        scales: np.ndarray,
         audit: dict[str, Any],
-        cautions: list[str],
-        estimate: Estimate | None = None,
+        leaks: Leaks,
+        estimate: Estimate | None,
     ) -> "Evaluation":
-        """`sums` maps each milestone to the images' records at it."""
-        iw_samples = max(sums)
+        """`sums` maps each milestone to the images' running sums at it."""
+        unit, iw_samples = audit["unit"], max(sums)
         shared = estimate.draws if estimate else iw_samples
         final, deepest = sums[shared], sums[iw_samples][estimate.subset if estimate else slice(None)]
-        per_image = {
-            "index": np.arange(len(final)),
-            "bpd": bound(final, dims),
-            "elbo_bpd": elbo(final, dims),
-            **{f"{term}_bpd": elbo_term(final, term, dims) for term in TERMS},
-            "ess": effective_sample_size(final),
-            "non_finite_draws": final["non_finite"].copy(),
-            "checksum": checksums,
-        }
-        curve = []
-        for draws in sorted(sums):
-            values = bound(sums[min(draws, shared)], dims)
-            point = {"iw_samples": draws, "bpd": mean(values), "bpd_stderr": standard_error(values)}
+
+        def average(draws: int, chosen: Any = slice(None)) -> dict[str, Any]:
+            values, sizes = bound(sums[min(draws, shared)], scales)[chosen], scales[chosen]
+            score = mean(values, sizes)
             if estimate and draws > shared:
                 with np.errstate(invalid="ignore"):
-                    point["bpd"] = estimate.bound(final, sums[draws][estimate.subset], dims)
-            curve.append(point)
-        ess = (estimate.mean if estimate else mean)(effective_sample_size(deepest))
-        spoilt = np.flatnonzero(final["non_finite"] + sums[iw_samples]["non_finite"]).tolist()
-        return cls(iw_samples, per_image, curve, audit, cautions, ess, spoilt, bound(sums[1], dims), estimate)
+                    score = estimate.bound(final[chosen], sums[draws][estimate.subset], scales[0])
+            return with_unit_names({"score": score, "score_stderr": standard_error(values, sizes)}, unit)
+
+        per_image = {
+            "index": images.rows,
+            "score": bound(final, scales),
+            "elbo_score": elbo(final, scales),
+            **{f"{term}_score": values for term, values in elbo_terms(final, scales).items()},
+            "ess": effective_sample_size(final),
+            "non_finite_draws": final["non_finite"].copy(),
+            "checksum": images.hashes(),
+        }
+        if isinstance(images, FileSet):
+            per_image |= {"file": np.array(images.names), "pixels": images.shapes[:, :2].prod(axis=1)}
+        trained, held_out = leaks.trained_on, None
+        if trained is not None and trained.any():
+            per_image["trained_on"] = trained.astype(np.int8)
+            if not trained.all():
+                held_out = average(iw_samples, ~trained) | {"num_images": int((~trained).sum())}
+        return cls(
+            unit=unit,
+            iw_samples=iw_samples,
+            per_image=with_unit_names(per_image, unit),
+            curve=[{"iw_samples": draws} | average(draws) for draws in sorted(sums)],
+            audit=audit | leaks.to_json(),
+            cautions=leaks.warnings,
+            ess=(estimate.mean if estimate else mean)(effective_sample_size(deepest)),
+            non_finite=images.rows[final["non_finite"] + sums[iw_samples]["non_finite"] > 0].tolist(),
+            first_score=bound(sums[1], scales),
+            estimate=estimate,
+            held_out=held_out,
+        )
 
     @property
-    def bpd(self) -> float:
+    def score(self) -> float:
         """The K-sample bound, or its estimate."""
-        return self.curve[-1]["bpd"]
+        return self.curve[-1][self.score_name]
 
     @property
-    def bpd_stderr(self) -> float | None:
-        """How much the figure owes to the choice of test images."""
-        return self.curve[-1]["bpd_stderr"]
+    def score_stderr(self) -> float | None:
+        """How much the figure owes to the choice of test images. None for one image."""
+        return self.curve[-1][f"{self.score_name}_stderr"]
 
     @property
-    def bpd_tolerance(self) -> float:
-        """The 95% half-width of `bpd` against the full evaluation of these images; 0 if this is that."""
+    def score_tolerance(self) -> float:
+        """The 95% half-width of an estimate against the full evaluation; 0 for the full evaluation."""
         return self.estimate.half_width if self.estimate else 0.0
 
     @property
@@ -103,17 +138,21 @@ class Evaluation:
         return self.estimate.draws if self.estimate else self.iw_samples
 
     @property
-    def elbo_bpd(self) -> float:
+    def elbo_score(self) -> float:
         """The one-sample bound, averaged over the draws."""
-        return mean(self.per_image["elbo_bpd"])
+        return mean(*self._column("elbo"))
 
     @property
     def elbo_terms(self) -> dict[str, float]:
-        return {term: mean(self.per_image[f"{term}_bpd"]) for term in TERMS}
+        return {term: mean(*self._column(term)) for term in TERMS}
+
+    def _column(self, term: str) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each image's value, and its size if sizes may differ."""
+        return self.per_image[f"{term}_{self.score_name}"], self.per_image.get("pixels")
 
     @property
     def num_images(self) -> int:
-        return len(self.per_image["bpd"])
+        return len(self.first_score)
 
     @property
     def warnings(self) -> list[str]:
@@ -121,82 +160,90 @@ class Evaluation:
         if not rows:
             return self.cautions
         named = ", ".join(map(str, rows[:10])) + (f" and {len(rows) - 10} more" if rows[10:] else "")
-        advice = ". An estimate needs every draw to be finite, and the full bound does not" * bool(
-            self.estimate
-        )
-        cause = self.audit["non_finite_cause"]
-        return [
-            *self.cautions,
-            f"non-finite weights for image {named}, and none was left out: {cause}{advice}",
-        ]
+        warning = f"non-finite weights for image {named}, and none was left out: {self._cause}"
+        if self.estimate:
+            warning += ". An estimate needs every draw to be finite, and the full bound does not"
+        return [*self.cautions, warning]
 
     @property
     def notes(self) -> list[str]:
         earlier = [point for point in self.curve if 2 * point["iw_samples"] <= self.iw_samples]
-        fall = earlier[-1]["bpd"] - self.bpd if earlier else 0.0
+        fall = earlier[-1][self.score_name] - self.score if earlier else 0.0
         notes = []
         if STILL_FALLING < fall < math.inf:
             notes.append(
-                f"the bound is still falling, by {fall:.4f} bits/dim from K = {earlier[-1]['iw_samples']} "
+                f"the bound is still falling, by {fall:.4f} {self.unit} from K = {earlier[-1]['iw_samples']} "
                 f"to K = {self.iw_samples}: a larger --iw-samples would lower it"
             )
         if self.iw_samples > 2 and self.ess > 0.999 * self.iw_samples and not self.audit["exact"]:
             notes.append("each image's weights are all but equal, so --iw-samples 1 gives the same bound")
-        if self.audit["chosen_on_these_images"]:
-            notes.append(
-                "these very images chose this checkpoint as its run's best, so the score is slightly "
-                "optimistic: report one on separate test images"
-            )
-        if self.audit["checked"] is False:
-            notes.append("the model's own code was not checked (--no-check), so this may not be a bound")
         if reason := self.audit["images_trained_on_unknown"]:
             notes.append(f"cannot tell how many of these images were trained on: {reason}")
         return notes
 
+    @property
+    def _cause(self) -> str:
+        return self.audit.get("non_finite_cause", "try --precision float64")
+
     def require_finite(self) -> Self:
-        if not math.isfinite(self.bpd):
-            cause = self.audit.get("non_finite_cause", "try --precision float64")
-            raise FlowsError(f"the bound of step {self.audit['step']} is not finite: {cause}")
+        if not math.isfinite(self.score):
+            raise FlowsError(f"the bound of step {self.audit['step']} is not finite: {self._cause}")
         return self
 
     def summary(self) -> str:
         fields = self._figures() | self.audit
-        if not math.isfinite(self.bpd):
-            return f"no finite result ({circumstances(fields)})"
-        error = "" if self.bpd_stderr is None else f" ± {self.bpd_stderr:.4f}"
-        terms = ", ".join(f"{term} {value:.4f}" for term, value in self.elbo_terms.items())
-        lines = [
-            f"{self.bpd:.4f}{error} bits/dim ({circumstances(fields)})",
-            *remarks(fields),
-            f"ELBO {self.elbo_bpd:.4f} ({terms})",
-        ]
+        fields["held_out"] = self.held_out and without_unit_names(self.held_out, self.unit)
+        if not math.isfinite(self.score):
+            return f"no finite result ({describe(fields)})"
+        error = "" if self.score_stderr is None else f" ± {self.score_stderr:.4f}"
+        lines = [f"{self.score:.4f}{error} {self.unit} ({describe(fields)})", *remarks(fields)]
         if not self.audit["exact"]:
+            terms = ", ".join(f"{term} {value:.4f}" for term, value in self.elbo_terms.items())
+            points = (f"{point['iw_samples']}: {point[self.score_name]:.4f}" for point in self.curve)
             lines += [
-                "by K: " + ", ".join(f"{point['iw_samples']}: {point['bpd']:.4f}" for point in self.curve),
+                f"ELBO {self.elbo_score:.4f} ({terms})",
+                "by K: " + ", ".join(points),
                 f"effective sample size {self.ess:.1f} of {self.iw_samples}",
             ]
+        if "file" in self.per_image:
+            files = zip(self.per_image["file"], self.per_image[self.score_name], strict=True)
+            rows = [(one_line(name), f"{score:.4f}") for name, score in files]
+            lines += tabulate(rows[:MAX_FILES_PRINTED], tablefmt="plain", disable_numparse=True).splitlines()
+            if rows[MAX_FILES_PRINTED:]:
+                lines.append(f"and {len(rows) - MAX_FILES_PRINTED:,} more files, which --per-image lists")
         return "\n  ".join(lines)
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: a figure that is not finite is null, and `non_finite` says why."""
-        per_image = {
-            "bpd": self.per_image["bpd"].tolist(),
-            "first_bpd": self.first_bpd.tolist(),
-            "checksum": self._hex_checksums(),
+        columns = self._columns() | {f"first_{self.score_name}": self.first_score.tolist()}
+        kept = (
+            "index",
+            "file",
+            "pixels",
+            self.score_name,
+            f"first_{self.score_name}",
+            "checksum",
+            "trained_on",
+        )
+        fields = with_unit_names(self._figures(), self.unit) | {
+            "warnings": self.warnings,
+            "notes": self.notes,
         }
-        words = {"warnings": self.warnings, "notes": self.notes}
-        details = {"curve": self.curve, "non_finite": self.non_finite, "per_image": per_image}
-        return finite_or_null(self._figures() | words | self.audit | details)
+        fields |= self.audit | {"curve": self.curve, "non_finite": self.non_finite}
+        return finite_or_null(
+            fields | {"per_image": {name: columns[name] for name in kept if name in columns}}
+        )
 
     def _figures(self) -> dict[str, Any]:
         estimate = self.estimate and {"confidence": CONFIDENCE, "images_at_k": len(self.estimate.subset)}
         return {
-            "bpd": self.bpd,
-            "bpd_stderr": self.bpd_stderr,
-            **({"bpd_tolerance": self.bpd_tolerance} if self.audit["tolerance"] else {}),
+            "score": self.score,
+            "score_stderr": self.score_stderr,
+            **({"score_tolerance": self.score_tolerance} if self.audit["tolerance"] else {}),
             "estimate": estimate,
-            "elbo_bpd": self.elbo_bpd,
-            "elbo_bpd_stderr": standard_error(self.per_image["elbo_bpd"]),
+            "held_out": self.held_out,
+            "elbo_score": self.elbo_score,
+            "elbo_score_stderr": standard_error(*self._column("elbo")),
             "elbo_terms": self.elbo_terms,
             "iw_samples": self.iw_samples,
             "per_image_iw_samples": self.per_image_iw_samples,
@@ -214,66 +261,17 @@ class Evaluation:
         write_json(path, self.to_json())
 
     def write_csv(self, path: PathLike) -> None:
-        columns: dict[str, Any] = {
-            **self.per_image,
-            "checksum": self._hex_checksums(),
-            "iw_samples": [self.per_image_iw_samples] * self.num_images,
-            "bits": [self.audit["bits"]] * self.num_images,
-            "conditional": [int(self.audit["conditional"])] * self.num_images,
+        same_for_all = {
+            "iw_samples": self.per_image_iw_samples,
+            "bits": self.audit["bits"],
+            "conditional": int(self.audit["conditional"]),
         }
-        write_columns(path, columns)
+        columns = self._columns() | {name: [value] * self.num_images for name, value in same_for_all.items()}
+        write_text(path, csv_text([columns, *zip(*columns.values(), strict=True)]))
 
-    def _hex_checksums(self) -> list[str]:
-        return [f"{checksum:#018x}" for checksum in self.per_image["checksum"].tolist()]
-
-
-def circumstances(fields: Mapping[str, Any]) -> str:
-    """What a figure is of, in words, from the `fields` of its JSON file."""
-    weights = f"{fields['weights']} weights of step {fields['step']}"
-    parts = [
-        "estimate for " * bool(fields.get("estimate")) + f"K = {fields['iw_samples']}",
-        f"{fields['num_images']} images",
-        f"{fields['bits']}-bit",
-        "a model in memory" if fields["weights"] == "given" else weights,
-        *([fields["likelihood"]] if fields["model"].get("classes") else []),
-    ]
-    return ", ".join(parts)
-
-
-def remarks(fields: Mapping[str, Any]) -> list[str]:
-    """What else belongs beside the figure wherever it is shown."""
-    lines = []
-    if fields.get("estimate") and fields["bpd_tolerance"] is not None:
-        saving = fields["num_images"] * fields["iw_samples"] / fields["draws"]
-        lines += [
-            f"an estimate, within {fields['bpd_tolerance']:.2g} of the full evaluation with "
-            f"{fields['estimate']['confidence']:.0%} confidence; the ± is the standard error over images",
-            f"{fields['draws']:,} draws, {saving:.3g} times fewer: {fields['estimate']['images_at_k']} "
-            f"images had K, and the others {fields['per_image_iw_samples']}",
-        ]
-    if fields.get("exact"):
-        lines.append("exact: one draw of each image gives the figure for every K")
-    if fields.get("trained_shape") != fields.get("image_shape"):
-        trained, scored = (show_shape(fields[name][:2]) for name in ("trained_shape", "image_shape"))
-        lines.append(f"these images are {scored}, and the model was trained on {trained}")
-    if altered := alteration(fields["data"]):
-        lines.append(f"{altered}, so it compares only with figures on data prepared alike")
-    if arguments := fields["model"].get("model_args"):
-        lines.append(
-            "model arguments: " + ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-        )
-    return lines
-
-
-def mean(values: np.ndarray) -> float:
-    with np.errstate(invalid="ignore"):
-        return float(np.mean(values))
-
-
-def standard_error(values: np.ndarray) -> float | None:
-    """The sample deviation (with N - 1) over √N; None for a single value."""
-    with np.errstate(invalid="ignore"):
-        return float(np.std(values, ddof=1) / math.sqrt(len(values))) if len(values) > 1 else None
+    def _columns(self) -> dict[str, list]:
+        columns = {name: values.tolist() for name, values in self.per_image.items()}
+        return columns | {"checksum": [f"{checksum:#018x}" for checksum in columns["checksum"]]}
 
 
 def finite_or_null(value: Any) -> Any:

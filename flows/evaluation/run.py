@@ -1,25 +1,25 @@
-"""An evaluation from start to end: load, take up saved progress, score, save, write the result."""
+"""An evaluation from start to end: load the model, open the images, draw, write the result."""
 
 import dataclasses
 import logging
-import time
-from typing import Any, Literal
+import os
+from typing import Any
 
 import numpy as np
 
-from flows.data.options import ArrayOptions, Split
 from flows.data.provenance import digest
 from flows.data.store import ImageSet
 from flows.distributed import ClusterOptions, Group, StopSignals, job
 from flows.errors import FlowsError
-from flows.evaluation.code import code_digest
-from flows.evaluation.drawing import Drawing
-from flows.evaluation.inputs import labels_for, leak_findings, was_chosen_on
+from flows.evaluation.evaluator import Evaluator
+from flows.evaluation.figures import repeated
+from flows.evaluation.file_set import FileSet
+from flows.evaluation.inputs import Scored, files_of, open_scored, result_outputs, shapes_of
+from flows.evaluation.leaks import Leaks, find_leaks
 from flows.evaluation.options import EvaluationOptions
-from flows.evaluation.records import repeated
 from flows.evaluation.result import Evaluation
-from flows.evaluation.saved import result_outputs
 from flows.evaluation.scoring import Scorer
+from flows.evaluation.sharing import short_path, without_paths
 from flows.files import PathLike
 from flows.gate import guard
 from flows.models.code import Code, Named
@@ -27,7 +27,6 @@ from flows.models.model import Model
 from flows.models.sums import milestones
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
-from flows.using.inputs import Data, first_rows, fitted
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -39,46 +38,49 @@ class Stopped(Exception):
 
 def evaluate(
     checkpoint: PathLike | Model,
-    data: Data,
+    data: Any,
     *,
-    iw_samples: int = EvaluationOptions.iw_samples,
-    tolerance: float | None = None,
-    limit: int | None = None,
-    seed: int = 0,
     labels: Any = True,
+    condition: Any = None,
     weights: str = "ema",
-    precision: Literal["float32", "float64"] = "float32",
-    json: PathLike | None = None,
-    per_image: PathLike | None = None,
-    overwrite: bool = False,
-    save_every: float = EvaluationOptions.save_every,
-    micro_batch: int | None = None,
     flow_constructor: Constructor = None,
     coupling: Named = None,
     conditioner: Named = None,
     check: bool = True,
     edited: bool = False,
-    split: Split = "valid",
-    arrays: ArrayOptions | None = None,
     cluster: ClusterOptions | None = None,
+    **options: Any,
 ) -> Evaluation:
-    """The `iw_samples`-sample bound of a checkpoint or a model on `data`: a folder, a file or an array.
+    """The importance-weighted score of a checkpoint, a run folder or a model on `data`.
 
-    The arguments are the flags of `flows evaluate`. `labels` may also be an array with each image's class.
+        flows.evaluate("runs/cifar", "data/cifar10", iw_samples=64, limit=1000).bpd
+        flows.evaluate("runs/sr", sharp, condition=small).bpd
+
+    `data` is an array, its file or a folder of prepared files; or an image file, a folder or a list of them.
+    `labels` is True for those stored with the data, False for none, or an array of classes. `condition` is
+    an array or its file. `options` are the other flags of `flows evaluate`: `iw_samples`, `tolerance`,
+    `limit`, `seed`, `precision`, `json`, `per_image`, `overwrite`, `split`, `micro_batch`, `save_every` and
+    `arrays`.
+
     Under `mpiexec` all ranks call this, and all get the result. After SIGTERM, SIGUSR1 or SIGINT all raise
     `Stopped`.
     """
-    given: dict[str, Any] = locals() | {"arrays": arrays or ArrayOptions(), "labels": labels is not False}
-    options = EvaluationOptions(
-        **{field.name: given[field.name] for field in dataclasses.fields(EvaluationOptions)}
-    )
-    code = flow_constructor
+    settings, code = EvaluationOptions.from_keywords(options), flow_constructor
     if not isinstance(code, Code):
         code = Code(code, coupling, conditioner, check, edited)
     with StopSignals() as stop, job(cluster) as group:
-        model, stored = load_shared(group, checkpoint, weights, code, precision)
-        classes = None if isinstance(labels, bool) else labels
-        return EvaluationJob(group, model, stored, weights, data, options, classes).run(stop)
+        model, stored = load_shared(group, checkpoint, weights, code, settings.precision)
+        images = open_scored(stored, data, settings, labels, condition)
+        work = EvaluationJob(group, model, stored, weights, images, settings)
+        if isinstance(checkpoint, Model) and checkpoint.source:
+            work.origin = checkpoint.source.path
+        inputs = [
+            work.origin,
+            *files_of(images),
+            condition if isinstance(condition, str | os.PathLike) else None,
+        ]
+        group.on_chief(lambda: guard(result_outputs(settings), inputs, settings.overwrite))
+        return work.run(stop)
 
 
 def evaluate_run(
@@ -88,12 +90,9 @@ def evaluate_run(
     stored: Checkpoint,
     images: ImageSet,
     options: EvaluationOptions,
-    labels: np.ndarray | None = None,
 ) -> Evaluation | None:
     """The closing evaluation of a run, whose averaged weights `model` holds. None if `stop` came first."""
-    work = EvaluationJob(
-        group, model, stored, "ema", images, dataclasses.replace(options, overwrite=True), labels
-    )
+    work = EvaluationJob(group, model, stored, "ema", images, options)
     try:
         return work.run(stop, keep_draws=False).require_finite()
     except Stopped:
@@ -109,94 +108,108 @@ class EvaluationJob:
         model: Model,
         stored: Checkpoint,
         weights: str,
-        data: Data,
+        images: Scored,
         options: EvaluationOptions,
-        labels: Any = None,
     ) -> None:
-        model.require_bound()
-        model, whole = fitted(model, data, options.split, options.arrays)
-        group.on_chief(lambda: guard(result_outputs(options), [stored.path, whole.path], options.overwrite))
+        model.space.require_score()
         self._group, self._stored, self.options = group, stored, options
-        images = first_rows(whole, options.limit)
-        known = labels_for(stored, whole, labels) if options.labels else None
-        self._scorer = Scorer(model, images, None if known is None else known[: len(images)], options.seed)
+        self.origin = stored.path
+        """The file that the weights came from, whose run knows the training images."""
+        shapes = np.unique(shapes_of(images), axis=0).tolist()
+        if options.tolerance and len(shapes) > 1 and not model.parts.exact:
+            raise FlowsError("--tolerance needs images of one size: leave it out, and lower --iw-samples")
+        model = fit_to(model, images)
         model.micro_batch = options.micro_batch or model.micro_batch
         model.check()
+        self._scorer = Scorer(model, images, options.seed)
+        whole = group.on_chief((images if isinstance(images, FileSet) else images.whole).identity)
+        conditions, likelihood, path = None, "p(x)", None
+        if isinstance(images, ImageSet):
+            conditions, path = images.condition_hashes(), images.path
+            if conditions is not None:
+                likelihood = "p(x | y)" if images.has_labels else "p(x | c)"
         self._key = {
             "weights_hash": model.weights_hash(),
             "model": model.spec.to_json(),
-            "data": whole.identity()["fingerprint"],
+            "data": {name: whole.get(name) for name in ("count", "digest", "condition_digest")},
             "seed": options.seed,
-            "bits": model.spec.bits,
             "precision": options.precision,
-            **({} if known is None else {"conditional": True}),
         }
         content = {
-            "images_hash": digest(images.checksums()),
-            "labels_hash": None if known is None else digest(known[: len(images)]),
+            "images_hash": digest(images.hashes()),
+            "labels_hash": None if conditions is None else digest(conditions),
+            "tolerance": options.tolerance,
         }
-        amounts = {"iw_samples": options.iw_samples, "tolerance": options.tolerance}
-        group.require_same("the evaluation", {**self._key, "data": content, **amounts})
-        self.audit: dict[str, Any] = {
+        group.require_same("the evaluation", self._key | content | {"iw_samples": options.iw_samples})
+        in_run = stored.path and stored.path.parent.name == "checkpoints"
+        audit = {
             **self._key,
             **content,
-            "conditional": known is not None,
-            "likelihood": "p(x)" if known is None else "p(x | y)",
+            "unit": model.space.unit,
+            "bits": None if model.space.continuous else model.spec.bits or 8,
+            "conditional": conditions is not None,
+            "likelihood": likelihood,
             "exact": model.parts.exact,
-            "tolerance": options.tolerance,
-            "code_digest": group.on_chief(lambda: code_digest(model)),
             "checked": model.checked,
+            "edited": model.code.edited,
             "weights": weights if stored.path else "given",
             "step": stored.step,
-            "checkpoint": stored.path and str(stored.path.absolute()),
-            "image_shape": list(model.shape),
+            "checkpoint": stored.path and short_path(stored.path, 3 if in_run else 1),
+            "image_shape": shapes[0] if len(shapes) == 1 else None,
             "trained_shape": list(stored.spec.shape),
             "parameters": model.layout.size,
             "training": stored.config and {"seconds": stored.state.get("seconds"), "config": stored.config},
-            "data": whole.identity(),
-            "data_path": whole.path and str(whole.path.absolute()),
+            "data": whole,
+            "data_path": path and short_path(path),
             "data_split": options.split,
             "data_options": dataclasses.asdict(options.arrays),
             "trained_on": stored.data,
-            "chosen_on_these_images": was_chosen_on(stored, images),
             "device": group.device,
             "ranks": group.size,
             "version": __version__,
         }
+        self.audit: dict[str, Any] = without_paths(audit)
 
     def run(self, stop: StopSignals, keep_draws: bool = True) -> Evaluation:
         """The result, on every rank. All raise `Stopped` if `stop` comes first."""
-        group, began = self._group, time.monotonic()
-        early = group.on_chief(lambda: leak_findings(self._stored, self._scorer.images)[1])
-        for warning in early:
+        leaks = self._group.on_chief(
+            lambda: find_leaks(self._stored, self.origin, self._scorer.images, self.audit["data"])
+        )
+        for warning in leaks.warnings if self._group.is_chief else ():
             log.warning("%s", warning)
-        drawing = Drawing(self._scorer, self.options, self._key, self.audit["code_digest"])
-        if not drawing.run(group, stop):
+        evaluator = Evaluator(self._scorer, self.options, self._key)
+        if not evaluator.run(self._group, stop):
             raise Stopped
+        return self._group.on_chief(lambda: self._finish(evaluator, leaks, keep_draws))
 
-        def finish() -> Evaluation:
-            drawing.secure()
-            result = self._result(drawing, time.monotonic() - began)
-            for warning in (warning for warning in result.warnings if warning not in early):
-                log.warning("%s", warning)
-            for note in result.notes:
-                log.info("note: %s", note)
-            try:
-                result.write(self.options)
-            except FlowsError:
-                log.info("%s", result.summary())  # days of work must not go with a full disk
-                raise
-            drawing.tidy(keep_draws)
-            return result
-
-        return group.on_chief(finish)
-
-    def _result(self, drawing: Drawing, seconds: float) -> Evaluation:
-        plan, images, wanted = drawing.plan, self._scorer.images, milestones(self.options.iw_samples)
+    def _finish(self, evaluator: Evaluator, leaks: Leaks, keep_draws: bool) -> Evaluation:
+        evaluator.save_progress()
+        plan, scorer, wanted = evaluator.plan, self._scorer, milestones(self.options.iw_samples)
         sums = {k: repeated(plan.at(1), k) if self.audit["exact"] else plan.at(k) for k in wanted}
-        seen, cautions = leak_findings(self._stored, images, wait=seconds)
-        audit = self.audit | seen | {"draws": plan.draws, "reused_draws": plan.draws - drawing.drawn}
-        result = Evaluation.from_sums(sums, images.checksums(), plan.dims, audit, cautions, plan.estimate)
+        audit = self.audit | {"draws": plan.draws, "reused_draws": plan.draws - evaluator.drawn}
+        result = Evaluation.from_sums(sums, scorer.images, scorer.scales, audit, leaks, plan.estimate)
         if result.non_finite:
-            result.audit["non_finite_cause"] = self._scorer.why_not_finite(result.non_finite[0])
+            position = int(np.searchsorted(scorer.images.rows, result.non_finite[0]))
+            result.audit["non_finite_cause"] = scorer.why_not_finite(position)
+            log.warning("%s", result.warnings[-1])
+        for note in result.notes:
+            log.info("note: %s", note)
+        try:
+            result.write(self.options)
+        except FlowsError:
+            log.info("%s", result.summary())  # days of work must not go with a full disk
+            raise
+        evaluator.clean_up(keep_draws)
         return result
+
+
+def fit_to(model: Model, images: Scored) -> Model:
+    """The model at the size of an array's images. For image files it stays, if it can take every size."""
+    if not isinstance(images, FileSet):
+        return model.for_shape(images.shape)
+    for position in np.unique(images.shapes, axis=0, return_index=True)[1]:
+        try:
+            model.for_shape(images.shapes[position].tolist())
+        except FlowsError as error:
+            raise FlowsError(f"{images.paths[position]}: {error}") from error
+    return model

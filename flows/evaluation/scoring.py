@@ -1,5 +1,6 @@
 """Drawing importance weights on all ranks. Each image belongs to one rank; they meet only now and then."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -9,128 +10,141 @@ from typing import NamedTuple
 import numpy as np
 
 from flows.backend import on_gpu, workers
-from flows.data.store import ImageSet
 from flows.distributed import Group
-from flows.evaluation.records import add_draws, no_draws
+from flows.evaluation.figures import bound
+from flows.evaluation.inputs import Scored, shapes_of
 from flows.meter import Meter
+from flows.models.bound import Terms
 from flows.models.model import Model
-from flows.models.sums import bound, milestones
+from flows.models.sums import draw_until, milestones, no_draws
 
 ROUND_SECONDS = 8.0
+MAX_VALUES_PER_CALL = 2**26
 
 
-class News(NamedTuple):
-    """What the ranks have done since they last met."""
+class NewDraws(NamedTuple):
+    """What the ranks have drawn since they last met."""
 
     draws: int
-    rows: np.ndarray
-    """Of the data. A row may come several times."""
+    positions: np.ndarray
+    """Of the images. One may come several times."""
     records: np.ndarray
-    """One that each of them has reached."""
+    """The running sums that each of them has reached."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """All that log w depends on, apart from the row and the number of the draw."""
+    """All that log w depends on, apart from the number of the draw."""
 
     model: Model
-    images: ImageSet
-    labels: np.ndarray | None
+    images: Scored
     seed: int
 
-    def inputs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Their levels and labels."""
-        levels = self.model.to_levels(self.images.read(rows))
-        return levels, None if self.labels is None else self.labels[rows]
+    @functools.cached_property
+    def scales(self) -> np.ndarray:
+        """The nats in each image for one unit of its score."""
+        return shapes_of(self.images).prod(axis=1) * self.model.space.nats_per_unit
 
     def score(
         self,
         group: Group,
-        rows: np.ndarray,
+        positions: np.ndarray,
         starts: np.ndarray,
         goal: int,
         should_stop: Callable[[], bool],
         round_seconds: float = ROUND_SECONDS,
         quiet: bool = False,
-    ) -> Iterator[News]:
-        """Bring `rows` from their records `starts` to `goal` draws, with news about every `round_seconds`.
+    ) -> Iterator[NewDraws]:
+        """Bring images from their records `starts` to `goal` draws, reporting about every `round_seconds`.
 
         The clock decides only when the ranks meet, never what is computed. All end together: when done, or
         once `should_stop` is true on any rank.
         """
-        records, wanted = starts.copy(), milestones(goal)
         mine = np.flatnonzero(starts["draws"] < goal)[group.rank :: group.size]
-        calls = _calls(mine, starts["draws"][mine], goal, batch_size(self.model))
-        done, total, quota = int(starts["draws"].sum(dtype=np.int64)), len(rows) * goal, 1
+        calls = self._calls(positions[mine], starts[mine], goal, should_stop)
+        done, total, quota = int(starts["draws"].sum(dtype=np.int64)), len(positions) * goal, 1
         with Meter(done, total, "draws", shown=group.is_chief and not quiet) as meter:
             while done < total:
-                began, news = time.monotonic(), []
-                for places, draws in itertools.islice(calls, quota):
-                    if should_stop():
-                        break
-                    levels, labels = self.inputs(rows[places])
-                    terms = self.model.draw_terms(levels, rows[places], draws, self.seed, labels)
-                    running = add_draws(records[places], terms)
-                    records[places] = running[:, -1]
-                    kept = running[:, np.isin(running["draws"][0], [*wanted, draws.stop])]
-                    news.append(News(running.size, np.repeat(rows[places], kept.shape[1]), kept.ravel()))
-                reports = group.allgather((news, time.monotonic() - began, should_stop()))
+                began, drawn = time.monotonic(), list(itertools.islice(calls, quota))
+                reports = group.allgather((drawn, time.monotonic() - began, should_stop()))
                 everyones, seconds, stops = zip(*reports, strict=True)
-                if news := list(itertools.chain(*everyones)):
-                    counts, owners, reached = zip(*news, strict=True)
+                if drawn := list(itertools.chain(*everyones)):
+                    counts, owners, reached = zip(*drawn, strict=True)
                     done += sum(counts)
                     meter.advance(sum(counts))
-                    yield News(sum(counts), np.concatenate(owners), np.concatenate(reached))
+                    yield NewDraws(sum(counts), np.concatenate(owners), np.concatenate(reached))
                 if any(stops):
                     return
                 quota = max(1, min(8 * quota, int(quota * round_seconds / max(1e-6, *seconds))))
 
-    def why_not_finite(self, row: int) -> str:
+    def _calls(
+        self, positions: np.ndarray, starts: np.ndarray, goal: int, should_stop: Callable[[], bool]
+    ) -> Iterator[NewDraws]:
+        """One call of the model at a time. Images of one size go together, as each size is compiled anew."""
+        shapes, wanted = shapes_of(self.images)[positions], milestones(goal)
+        for shape in np.unique(shapes, axis=0):
+            is_alike = (shapes == shape).all(axis=1)
+            model, alike = self.model.for_shape(shape.tolist()), positions[is_alike]
+            model.micro_batch = min(model.micro_batch, self.model.micro_batch)
+            draw = functools.partial(self._draw, model, alike)
+            if should_stop():
+                return
+            for chosen, running in draw_until(goal, starts[is_alike], draw, passes_per_call(model)):
+                numbers = running["draws"][0]
+                kept = running[:, np.isin(numbers, [*wanted, numbers[-1]])]
+                yield NewDraws(running.size, np.repeat(alike[chosen], kept.shape[1]), kept.ravel())
+                if should_stop():
+                    return
+
+    def _draw(self, model: Model, positions: np.ndarray, chosen: np.ndarray, numbers: range) -> Terms:
+        examples, rows = self.images.examples(positions[chosen]), self.images.rows[positions[chosen]]
+        return model.draw_terms(
+            model.space.to_model(examples.x), rows, numbers, self.seed, examples.condition
+        )
+
+    def why_not_finite(self, position: int) -> str:
         """The likely cause of a non-finite weight for this image."""
-        model, (levels, labels) = self.model, self.inputs(np.array([row]))
+        examples = self.images.examples([position])
+        model = self.model.for_shape(examples.x.shape[1:])
         if not np.isfinite(model.weights).all():
             return model.why_not_finite()
-        layer = model.first_non_finite(levels, self.seed, 0, [0], labels)
+        layer = model.first_non_finite(
+            model.space.to_model(examples.x), self.seed, 0, [0], examples.condition
+        )
         cause = f"the model fails at {layer}" if layer else "the model overflows on some draws"
+        advice = "an earlier checkpoint"
         return (
-            f"{cause}; try {'--precision float64, or ' * (model.precision != 'float64')}an earlier checkpoint"
+            f"{cause}; try {advice if model.precision == 'float64' else f'--precision float64, or {advice}'}"
         )
 
 
-def bits_per_dim(
+def score_images(
     model: Model,
     group: Group,
-    images: ImageSet,
+    images: Scored,
     iw_samples: int = 1,
     seed: int = 0,
     *,
     should_stop: Callable[[], bool] = lambda: False,
-    labels: np.ndarray | None = None,
     quiet: bool = True,
 ) -> np.ndarray | None:
-    """Each image's bound [N], on every rank; None if `should_stop` cut it short. Nothing is saved."""
-    scorer, goal = Scorer(model, images, labels, seed), 1 if model.parts.exact else iw_samples
+    """Each image's bound [N] in `model.space.unit`, on every rank; None if `should_stop` cut it short."""
+    scorer, goal = Scorer(model, images, seed), 1 if model.parts.exact else iw_samples
     final = no_draws(len(images))
-    for _, rows, records in scorer.score(
-        group, np.arange(len(final)), final.copy(), goal, should_stop, quiet=quiet
-    ):
-        complete = records["draws"] == goal
-        final[rows[complete]] = records[complete]
-    return bound(final, model.dims) if final["draws"].all() else None
+    for new in scorer.score(group, np.arange(len(final)), final.copy(), goal, should_stop, quiet=quiet):
+        complete = new.records["draws"] == goal
+        final[new.positions[complete]] = new.records[complete]
+    return bound(final, scorer.scales) if final["draws"].all() else None
 
 
-def batch_size(model: Model) -> int:
-    """How many passes through the model one call makes: enough to be fast, few enough to stop soon."""
-    if on_gpu():
-        return 1024
-    affordable = 2**38 * workers() // max(1, model.layout.size * model.dims)
-    return 2 ** (min(max(affordable, max(8, model.micro_batch) * workers()), 1024).bit_length() - 1)
+def passes_per_call(model: Model) -> int:
+    """Enough to be fast, and few enough to stop soon and to hold their images in memory."""
+    passes = 1024
+    if not on_gpu():
+        affordable = 2**38 * workers() // max(1, model.layout.size * model.dims)
+        passes = min(passes, max(affordable, max(8, model.micro_batch) * workers()))
+    return 2 ** (max(1, min(passes, MAX_VALUES_PER_CALL // model.dims)).bit_length() - 1)
 
 
-def _calls(rows: np.ndarray, done: np.ndarray, goal: int, size: int) -> Iterator[tuple[np.ndarray, range]]:
-    """The images and draws of each call of the model, `size` passes at most. Begun images come first."""
-    for start in map(int, np.unique(done)[::-1]):
-        alike, draws = rows[done == start], min(size, goal - start)
-        for first in range(0, len(alike), size // draws):
-            for draw in range(start, goal, draws):
-                yield alike[first : first + size // draws], range(draw, min(draw + draws, goal))
+def bits_per_dim(model, group, images, labels=None, **options):  # TEMPORARY
+    return score_images(model, group, images, **options)

@@ -3,23 +3,23 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flows.data.store import open_images
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
+from flows.evaluation.inputs import Scored, result_outputs
 from flows.evaluation.options import EvaluationOptions, WatchOptions
 from flows.evaluation.result import Evaluation
 from flows.evaluation.run import EvaluationJob, Stopped
-from flows.evaluation.saved import read_evaluation, result_outputs
+from flows.evaluation.saved import SETTINGS, read_evaluation, settings_tag
+from flows.evaluation.units import with_unit_names
 from flows.files import read_json, write_json
 from flows.gate import guard
-from flows.runs.checkpoints import bundled, read_checkpoint
+from flows.runs.checkpoints import Checkpoint, read_checkpoint
 from flows.runs.events import EventWriter
 from flows.runs.layout import Run
 from flows.runs.load import Constructor, load_shared
@@ -28,7 +28,6 @@ from flows.runs.lock import is_locked
 log = logging.getLogger("flows")
 
 POLL_SECONDS = 1.0
-_ASKED = ("weights", "images_hash", "labels_hash", "seed", "precision")  # what a result is of, besides K
 
 
 class Arrivals:
@@ -69,7 +68,7 @@ def watch(
     group: Group,
     stop: StopSignals,
     run: Path,
-    data: Path,
+    images_for: Callable[[Checkpoint], Scored],
     options: EvaluationOptions,
     watching: WatchOptions,
     on_result: Callable[[Evaluation], None],
@@ -81,11 +80,6 @@ def watch(
     Rank 0 calls `on_result` with each result. The files named in `options` hold the newest one. A checkpoint
     whose bound is not finite does not end the watch, since a run may recover, but it makes it fail at last.
     """
-    if run.is_file() or (str(run) in bundled() and not run.exists()):
-        raise FlowsError(f"--watch needs a run folder, and {run} is a file")
-    if not data.exists():
-        open_images(data, options.split)  # says so now, not when the first checkpoint comes
-    group.on_chief(lambda: guard(result_outputs(options), [data], options.overwrite))
     arrivals, home = Arrivals(run, watching.watch_timeout), Run(watching.watch_dir or run)
     model, failure = None, None
     while not any(group.allgather(stop.received)):
@@ -105,8 +99,10 @@ def watch(
                 raise
             continue
         name = "-".join([*path.relative_to(run).parts[:-2], path.stem])  # with its stage, if any
-        work = EvaluationJob(group, model, stored, weights, data, options)
-        file, suffix, is_scored = group.on_chief(functools.partial(_place, home, run, name, work))
+        work = EvaluationJob(group, model, stored, weights, images_for(stored), options)
+        file, suffix, is_scored = group.on_chief(
+            functools.partial(_choose_file, home, name, work, path in Run(run).checkpoints()[-1:])
+        )
         if is_scored:
             continue
         work.options = dataclasses.replace(options, json=file)
@@ -124,8 +120,8 @@ def watch(
     raise Stopped
 
 
-def _place(home: Run, run: Path, name: str, work: EvaluationJob) -> tuple[Path, str, bool]:
-    """The file for a result, the suffix of its name, and whether it is there already.
+def _choose_file(home: Run, name: str, work: EvaluationJob, is_newest: bool) -> tuple[Path, str, bool]:
+    """The file for a result, the suffix of its name, and whether the result is there already.
 
     It takes the place of an earlier result only if that was asked the same and is no better.
     """
@@ -133,15 +129,14 @@ def _place(home: Run, run: Path, name: str, work: EvaluationJob) -> tuple[Path, 
     asked = work.audit | {"iw_samples": options.iw_samples}
     earlier = _fields(home.evaluation_folder / f"{name}.json")
     if earlier and not options.overwrite and not _supersedes(asked, earlier):
-        settings = repr([asked[key] for key in (*_ASKED, "tolerance")]).encode()
-        suffix = f"-k{options.iw_samples}-{hashlib.sha256(settings).hexdigest()[:6]}"
+        suffix = f"-k{options.iw_samples}-{settings_tag(asked, options.iw_samples)}"
     file = home.evaluation_folder / f"{name}{suffix}.json"
     guard(result_outputs(dataclasses.replace(options, json=file, per_image=None)), (), options.overwrite)
-    same = (*_ASKED, "iw_samples", "tolerance", "weights_hash", "model", "code_digest", "checked")
-    saved, newest = _fields(file), [str(path.absolute()) for path in Run(run).checkpoints()[-1:]]
-    is_scored = saved.get("bpd") is not None and all(saved.get(key) == asked[key] for key in same)
-    if options.per_image and asked["checkpoint"] in newest:
-        is_scored = False  # the JSON file lacks the table's columns
+    same = (*SETTINGS, "iw_samples", "tolerance", "weights_hash", "model", "checked", "edited")
+    saved = _fields(file)
+    is_scored = saved.get("score") is not None and all(saved.get(key) == asked[key] for key in same)
+    if asked["edited"] or (options.per_image and is_newest):  # the JSON file lacks the CSV's columns
+        is_scored = False
     if is_scored:
         log.info("step %d is already scored in %s", asked["step"], file)
         if options.json:
@@ -158,7 +153,7 @@ def _fields(file: Path) -> dict[str, Any]:
 
 def _supersedes(asked: dict[str, Any], earlier: dict[str, Any]) -> bool:
     return (
-        all(earlier.get(key) == asked[key] for key in _ASKED)
+        all(earlier.get(key) == asked[key] for key in SETTINGS)
         and asked["iw_samples"] >= earlier["iw_samples"]
         and (asked["tolerance"] or 0) <= (earlier.get("tolerance") or 0)
     )
@@ -174,6 +169,7 @@ def _is_lost(path: Path, weights: str) -> bool:
 
 
 def _log_scalars(folder: Path, result: Evaluation) -> None:
-    scalars = {"bpd": result.bpd, "elbo_bpd": result.elbo_bpd, "ess": result.ess, **result.elbo_terms}
+    figures = {"score": result.score, "elbo_score": result.elbo_score, "ess": result.ess, **result.elbo_terms}
+    scalars = {f"evaluation/{tag}": value for tag, value in with_unit_names(figures, result.unit).items()}
     with EventWriter(folder) as events:
-        events.scalars(result.audit["step"], {f"evaluation/{tag}": value for tag, value in scalars.items()})
+        events.scalars(result.audit["step"], scalars)

@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from flows.errors import FlowsError
+from flows.evaluation.units import SCORE_NAMES
 from flows.runs.layout import Run
 
 MAX_POINTS = 2000
 _MAKER = "flows compare"
-MIN_SPAN = 0.002  # bits/dim on an axis, so that rounding errors do not look like a trend
+MIN_SPAN = 0.002  # of a score's axis, so that rounding errors do not look like a trend
 
 
-def curves_of(run: Run, figure: str = "bpd") -> dict[str, np.ndarray]:
+def curves_of(run: Run, figure: str) -> dict[str, np.ndarray]:
     """Rows of (step, `figure`) for training and for validation, of each stage if there are several."""
     curves: dict[str, list[tuple[float, float]]] = {}
     for stage in run.stages() or [run]:
@@ -31,7 +31,7 @@ def curves_of(run: Run, figure: str = "bpd") -> dict[str, np.ndarray]:
     return {label: np.array(points) for label, points in curves.items()}
 
 
-def learning_curves(series: Mapping[str, np.ndarray], unit: str = "bits/dim") -> bytes:
+def learning_curves(series: Mapping[str, np.ndarray], unit: str) -> bytes:
     """One line for each array of (step, value) rows. Long ones are averaged over neighbouring rows."""
     axes = _axes("step", unit, width=10)
     for label, points in series.items():
@@ -47,14 +47,14 @@ def learning_curves(series: Mapping[str, np.ndarray], unit: str = "bits/dim") ->
     return _svg(axes)
 
 
-def validation_curves(groups: Sequence[tuple[str, Sequence[Sequence[Run]]]], kind: str) -> bytes:
+def validation_curves(groups: Sequence[tuple[str, Sequence[Sequence[Run]]]], unit: str, kind: str) -> bytes:
     """A PNG or PDF with a colour for each named group, and a line for the stages of each of its runs."""
-    axes, shown = _axes("step", "validation bits/dim", width=7), {}
+    axes, shown = _axes("step", f"validation {unit}", width=7), {}
     for number, (_, runs) in enumerate(groups):
         for stages in runs:
             points, offset = [np.empty((0, 2))], 0
             for stage in stages:
-                points.append(curves_of(stage).get("validation", points[0]) + (offset, 0))
+                points.append(curves_of(stage, SCORE_NAMES[unit]).get("validation", points[0]) + (offset, 0))
                 offset += stage.read_status().get("step", 0)
             if len(curve := np.concatenate(points)):
                 style = ("-", "--", ":", "-.")[number // 10 % 4]
@@ -71,16 +71,10 @@ def validation_curves(groups: Sequence[tuple[str, Sequence[Sequence[Run]]]], kin
     return _saved(axes, kind, {"Software" if kind == "png" else "Creator": _MAKER})
 
 
-def is_plot(path: Path) -> bool:
-    """Whether `validation_curves` made this file."""
-    content = path.read_bytes() if path.stat().st_size < 2**26 else b""
-    return f"Software\0{_MAKER}".encode() in content or f"/Creator ({_MAKER})".encode() in content
-
-
-def bound_against_k(curve: Sequence[Mapping[str, Any]]) -> bytes:
-    axes = _axes("importance samples, K", "bits/dim")
+def bound_against_k(curve: Sequence[Mapping[str, Any]], unit: str) -> bytes:
+    axes = _axes("importance samples, K", unit)
     draws = [point["iw_samples"] for point in curve]
-    axes.plot(draws, np.array([point["bpd"] for point in curve], float), marker="o", markersize=4)
+    axes.plot(draws, np.array([point["score"] for point in curve], float), marker="o", markersize=4)
     axes.set_xscale("log", base=2)
     ticks = draws[:: -1 if len(draws) <= 9 else -2]
     axes.set_xticks(ticks, [str(tick) for tick in ticks])
@@ -91,10 +85,12 @@ def bound_against_k(curve: Sequence[Mapping[str, Any]]) -> bytes:
     return _svg(axes)
 
 
-def histogram(bpd: np.ndarray) -> bytes:
-    """Of the finite values in `bpd`."""
-    axes = _axes("bits/dim", "images")
-    finite = bpd[np.isfinite(bpd)].round(6)  # numpy cannot cut a range of a few rounding errors into bins
+def histogram(scores: np.ndarray, unit: str) -> bytes:
+    """Of the finite values in `scores`."""
+    axes = _axes(unit, "images")
+    finite = scores[np.isfinite(scores)].round(
+        6
+    )  # numpy cannot cut a range of a few rounding errors into bins
     axes.hist(finite, bins=int(np.clip(np.sqrt(len(finite)), 8, 80)), edgecolor="white", linewidth=0.4)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     return _svg(axes)

@@ -10,27 +10,34 @@ import tempfile
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
 
-from flows.data.provenance import checksum
-from flows.data.store import ArrayOptions, ImageSet
+from flows.data.options import ArrayOptions
+from flows.data.provenance import image_hash
+from flows.data.store import ImageSet
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
-from flows.evaluation.options import EvaluationOptions, ReportOptions
-from flows.evaluation.result import circumstances, remarks
+from flows.evaluation.file_set import FileSet
+from flows.evaluation.inputs import Scored, open_scored
+from flows.evaluation.options import EvaluationOptions, ReportOptions, ScoringOptions
 from flows.evaluation.run import EvaluationJob
 from flows.evaluation.saved import SavedEvaluation, read_evaluation
+from flows.evaluation.sharing import without_paths
+from flows.evaluation.wording import describe, remarks
 from flows.files import write_text
-from flows.gate import Output, guard
 from flows.models.code import Code, is_builtin
 from flows.models.model import Model
+from flows.models.spaces import Space, space_of
 from flows.reports import charts
 from flows.reports.groups import flattened
-from flows.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
+from flows.reports.sources import report_sources
+from flows.runs.checkpoints import Checkpoint
 from flows.runs.layout import Run
 from flows.runs.load import load
+from flows.training import datasets
 from flows.using.grids import encode_png, make_grid
 from flows.using.inputs import open_for
 from flows.version import __version__
@@ -38,7 +45,11 @@ from flows.version import __version__
 log = logging.getLogger("flows")
 
 EXTREMES = 8  # images shown from each end of the histogram
+MAX_SIDE = 256  # of such an image; a larger one is shown by every second, third, … pixel
 _AUDIT = "checkpoint weights weights_hash step seed precision bits images_trained_on device version"
+
+Picture = tuple[int, float, str]
+"""An image's row, its score and its pixels as a URL."""
 
 
 def write_report(run: Path, options: ReportOptions, code: Code) -> Path:
@@ -47,78 +58,73 @@ def write_report(run: Path, options: ReportOptions, code: Code) -> Path:
     It shows `options.evaluation`, or else the run's newest. Where that is missing, or has K = 1 and so no
     curve, a quick one is made on the spot.
     """
-    out, data = options.out or Run(run).report, options.data
-    if not run.is_dir():
-        raise FlowsError(f"{run} is not a folder: give the --logdir of a run")
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise FlowsError(f"--out {out} must end in .html")
-    saved = read_evaluation(options.evaluation) if options.evaluation else _newest_evaluation(Run(run))
-    if saved and not {"curve", "weights_hash", "data"} <= saved.fields.keys():
-        raise FlowsError(f"--evaluation {saved.path} lacks what a report shows: give the --json file")
-    stored = read_checkpoint(_checkpoint_for(run, saved), groups=())
-    guard(
-        [Output("--out", out, _is_report)],
-        [stored.path, saved.path if saved else None, data],
-        options.overwrite,
-    )
-    gaps: list[str] = []
-    model, samples, weights = None, [], "raw" if saved and saved.fields["weights"] == "raw" else "ema"
-    if code.names() or is_builtin(stored.spec):
-        model = load(stored.path or run, weights, code)
-        try:
-            samples = [(t, _png(make_grid(model.sample(options.count, t)))) for t in options.temperatures]
-        except FlowsError as error:
-            gaps.append(f"no samples: {error}")
-    else:
+    out, saved, stored = report_sources(run, options)
+    space, gaps = space_of(stored.spec), list[str]()
+    weights = "raw" if saved and saved.fields["weights"] == "raw" else "ema"
+    model = load(stored.path or run, weights, code) if code.names() or is_builtin(stored.spec) else None
+    if model and saved and saved.fields["weights_hash"] != model.weights_hash():
+        gaps.append(f"the evaluation is of other weights than the samples, which are of step {stored.step}")
+    images, samples, by_k, extremes = None, [], saved, {}
+    if space.has_score or stored.spec.condition_shape:
+        images = _find_images(run, stored, saved, options)
+        if images is None:
+            gaps.append("the held-out images were not found: give --data")
+    if not model:
         gaps.append(
             "no samples: this model has code of your own, so give --model, --coupling or --conditioner"
         )
-    if model and saved and saved.fields["weights_hash"] != model.weights_hash():
-        gaps.append(f"the evaluation is of other weights than the samples, which are of step {stored.step}")
-    images, by_k, has_bound = None, saved, not stored.spec.noise_std
-    try:
-        images = _open_data(stored, saved, data, options.arrays) if has_bound else None
-    except FlowsError as error:
-        if data:
-            raise
-        gaps.append(f"no evaluated images are shown; give --data ({error})")
-    if model and images and (saved is None or (saved.fields["iw_samples"] == 1 and not model.parts.exact)):
-        try:
-            by_k = _evaluate(model, stored, weights, images, options)
-        except FlowsError as error:
-            gaps.append(f"no quick evaluation: {error}")
+    else:
+        samples = _attempt("no samples", gaps, _samples, model, images, options) or []
+        lacks_curve = saved is None or (saved.fields["iw_samples"] == 1 and not model.parts.exact)
+        if images and space.has_score and lacks_curve:
+            quick = _attempt("no quick evaluation", gaps, _evaluate, model, stored, weights, images, options)
+            by_k = quick or saved
     shown = saved or by_k
-    extremes = _extremes(shown, images) if shown and images else {}
-    if shown and images and not extremes:
-        gaps.append(f"{images.path} does not hold the images that were evaluated: give --data")
+    if shown and images and not (extremes := _extremes(shown, images, space)):
+        gaps.append("the data at hand does not hold the images that were evaluated: give --data")
     for gap in gaps:
         log.warning("%s", gap)
-    curves = charts.curves_of(Run(run), "bpd" if has_bound else "loss")
-    unit = "bits/dim" if has_bound else "loss"
+    curves, unit = charts.curves_of(Run(run), space.score_name), space.unit if space.has_score else "loss"
+    status = Run(run).read_status()
     page = _template().render(
         name=run.resolve().name,
         checkpoint=stored,
-        status=Run(run).read_status(),
-        gaps=gaps,
+        status=status | {"reason": None} if status.get("state") == "failed" else status,  # errors name paths
+        gaps=[gap.partition(" (")[0] for gap in gaps],
+        has_score=space.has_score,
         result=shown and shown.fields,
-        result_file=saved and saved.path,
+        result_file=saved and saved.path and saved.path.name,
         by_k=by_k and by_k.fields,
         curves_chart=curves and _svg(charts.learning_curves(curves, unit)),
-        bound_chart=by_k and _svg(charts.bound_against_k(by_k.fields["curve"])),
-        histogram=shown and _svg(charts.histogram(shown.bpd)),
+        bound_chart=by_k and _svg(charts.bound_against_k(by_k.fields["curve"], unit)),
+        histogram=shown and _svg(charts.histogram(shown.scores, unit)),
         extremes=extremes,
         samples=samples,
         unit=unit,
         tables={"Speed and memory": _speed(Run(run))} | _tables(stored, shown),
         version=__version__,
     )
-    write_text(out, page.encode(errors="replace").decode())  # a path need not be valid Unicode
+    write_text(out, page.encode(errors="replace").decode())  # a name need not be valid Unicode
     return out
 
 
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b" flowbits report</title>" in file.read(4096)
+def _attempt(gap: str, gaps: list[str], work: Callable[..., Any], *arguments: Any) -> Any:
+    """The cause of a failure goes in brackets, which the page leaves out: it may name a path."""
+    try:
+        return work(*arguments)
+    except FlowsError as error:
+        gaps.append(f"{gap} ({error})")
+        return None
+
+
+def _samples(model: Model, images: Scored | None, options: ReportOptions) -> list[tuple[float, str]]:
+    """A grid for each temperature. A model that needs a condition gets those of held-out images."""
+    count, condition = options.count, None
+    if model.spec.condition_shape and isinstance(images, ImageSet):
+        chosen = images.sample(count)
+        count, condition = len(chosen), chosen.examples(np.arange(len(chosen))).condition
+    grids = (model.space.pictures(model.sample(count, t, condition=condition)) for t in options.temperatures)
+    return [(t, _png(make_grid(grid))) for t, grid in zip(options.temperatures, grids, strict=True)]
 
 
 def _speed(run: Run) -> dict[str, str]:
@@ -136,64 +142,65 @@ def _speed(run: Run) -> dict[str, str]:
     }
 
 
-def _newest_evaluation(run: Run) -> SavedEvaluation | None:
-    """The JSON result that was last written to the run folder, by training, `evaluate` or `--watch`."""
-    files = [*run.path.glob("*.json"), *run.evaluation_folder.glob("*.json")]
-    files = [file for file in files + [stage.evaluation for stage in run.stages()] if file.is_file()]
-    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
-        with contextlib.suppress(FlowsError):  # config.json and the like
-            return read_evaluation(file)
-    return None
+def _find_images(
+    run: Path, stored: Checkpoint, saved: SavedEvaluation | None, options: ReportOptions
+) -> Scored | None:
+    """The user's data; or else the images that were evaluated; or else the run's held-out images."""
+    if options.data:
+        scoring = ScoringOptions(arrays=options.arrays)
+        if saved and saved.fields["iw_samples"] > 1:  # they are only shown, so they need no labels
+            return open_scored(stored, options.data, scoring, False, options.condition)
+        return open_scored(stored, options.data, scoring, True, options.condition)
+    candidates = []
+    with contextlib.suppress(FlowsError):
+        candidates.append(datasets.held_out_images(run))
+    if saved and (fields := saved.fields)["data_path"]:
+        # A result names its data from the working folder, or by the file's name alone.
+        for folder in Path(), *(images.path.parent for images in candidates if images.path):
+            with contextlib.suppress(FlowsError):
+                arrays = ArrayOptions(**fields["data_options"])
+                candidates.append(
+                    open_for(stored.spec, folder / fields["data_path"], fields["data_split"], arrays)
+                )
+    for images in candidates if saved else ():
+        if saved and (evaluated := _evaluated_part(images.whole, saved)) is not None:
+            return evaluated
+    return candidates[0] if candidates else None
 
 
-def _checkpoint_for(run: Path, saved: SavedEvaluation | None) -> Path:
-    """The checkpoint that was evaluated, if the run still has it; otherwise its newest."""
-    evaluated = Path(str(saved.fields.get("checkpoint"))).parts if saved else ()
-    for path in Run(run).checkpoints():
-        within = path.relative_to(run).parts
-        if evaluated[-len(within) :] == within:
-            return path
-    return find_checkpoint(run)
-
-
-def _open_data(
-    stored: Checkpoint, saved: SavedEvaluation | None, data: Path | None, arrays: ArrayOptions
-) -> ImageSet:
-    """The user's `data`; or else what was evaluated; or else the run's validation images."""
-    if data:
-        return open_for(stored.spec, data, "valid", arrays)
-    if saved and saved.fields["data_path"]:
-        fields = saved.fields
-        options = ArrayOptions(**fields["data_options"])
-        images = open_for(stored.spec, fields["data_path"], fields["data_split"], options)
-        return images.subset(*fields["data"].get("rows", (0, len(images))))
-    config = {name.rpartition(".")[2]: value for name, value in flattened(stored.config or {}).items()}
-    if not (path := config.get("valid_data") or config.get("data")):
-        raise FlowsError("the checkpoint names no data")
-    return open_for(stored.spec, path, "valid", arrays)
+def _evaluated_part(images: ImageSet, saved: SavedEvaluation) -> ImageSet | None:
+    rows = np.array(saved.fields["per_image"]["index"])
+    if rows.max() >= len(images):
+        return None
+    return images.select(rows) if images.select(rows).hashes().tolist() == saved.checksums else None
 
 
 def _evaluate(
-    model: Model, stored: Checkpoint, weights: str, images: ImageSet, options: ReportOptions
+    model: Model, stored: Checkpoint, weights: str, images: Scored, options: ReportOptions
 ) -> SavedEvaluation:
+    if isinstance(images, FileSet):
+        raise FlowsError("score image files with `flows evaluate` first")
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "quick.json")
-        quick = EvaluationOptions(options.iw_samples, options.limit, json=file)
-        EvaluationJob(Group(), model, stored, weights, images, quick).run(StopSignals())
+        file, sample = Path(folder, "quick.json"), images.sample(options.limit)
+        quick = EvaluationOptions(options.iw_samples, json=file)
+        EvaluationJob(Group(), model, stored, weights, sample, quick).run(StopSignals())
         return read_evaluation(file)
 
 
-def _extremes(saved: SavedEvaluation, images: ImageSet) -> dict[str, list[tuple[int, float, str]]]:
-    """Row, bits/dim and picture of the most and least likely images; nothing if `images` are other ones."""
-    order = np.argsort(saved.bpd, kind="stable")  # NaN sorts last, among the least likely
-    count = min(EXTREMES, math.ceil(len(order) / 2))
+def _extremes(saved: SavedEvaluation, images: Scored, space: Space) -> dict[str, list[Picture]]:
+    """The most and the least likely images; nothing if `images` do not hold them."""
+    order = np.argsort(saved.scores, kind="stable")  # NaN sorts last, among the least likely
+    count, rows = min(EXTREMES, math.ceil(len(order) / 2)), saved.fields["per_image"]["index"]
     ends = {"Most likely": order[:count], "Least likely": order[::-1][:count]}
-    if len(images) < len(order):
-        return {}
-    pixels = {row: images.read([row])[0] for rows in ends.values() for row in rows}
-    if any(checksum(image) != saved.checksums[row] for row, image in pixels.items()):
-        return {}
-    return {end: [(row, saved.bpd[row], _png(pixels[row])) for row in rows] for end, rows in ends.items()}
+    pictures = {}
+    for place in {*order[:count], *order[-count:]}:
+        positions = np.flatnonzero(images.rows == rows[place])
+        x = images.examples(positions).x if len(positions) else None
+        if x is None or image_hash(x[0]) != saved.checksums[place]:
+            return {}
+        stride = math.ceil(max(x.shape[1:3]) / MAX_SIDE)
+        pictures[place] = rows[place], saved.scores[place], _png(space.pictures(x)[0, ::stride, ::stride])
+    return {end: [pictures[place] for place in places] for end, places in ends.items()}
 
 
 def _tables(stored: Checkpoint, shown: SavedEvaluation | None) -> dict[str, dict[str, str]]:
@@ -208,8 +215,7 @@ def _tables(stored: Checkpoint, shown: SavedEvaluation | None) -> dict[str, dict
     return {
         title: {
             name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for name, value in flattened(table).items()
-            if name != "sketch"
+            for name, value in flattened(without_paths(table)).items()
         }
         for title, table in tables.items()
         if table
@@ -226,7 +232,7 @@ def _svg(chart: bytes) -> str:
 
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"circumstances": circumstances, "remarks": remarks}
+    environment.filters |= {"describe": describe, "remarks": remarks}
     environment.filters["figure"] = lambda value, digits=4: (
         "not finite" if value is None else f"{value:.{digits}f}"
     )

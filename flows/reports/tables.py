@@ -1,18 +1,18 @@
-"""The table of many runs as plain text, Markdown, LaTeX and CSV. A name stays text in each."""
+"""The table of many runs as plain text, Markdown, LaTeX, CSV and JSON. A name stays text in each."""
 
-import csv
-import dataclasses
 import datetime
-import io
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from flows.reports.groups import Group
+from tabulate import tabulate
+
+from flows.evaluation.sharing import csv_text, one_line
+from flows.evaluation.units import with_unit_names
+from flows.reports.rows import TableRow
 
 _MARK = "Written by flows compare"
-_CSV_COLUMNS = [field.name for field in dataclasses.fields(Group) if field.name != "settings"]
 _LATEX = {
     **{character: rf"\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # they would continue the \\ of the row above
@@ -23,100 +23,139 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "×": r"$\times$",
 }
 
 
 @dataclass(frozen=True)
 class Table:
-    groups: list[Group]
+    """What `flows.compare` returns for more than two results. Each of `groups` is a row: a mean over seeds.
+
+    table = flows.compare(["runs/a0", "runs/a1", "runs/b0", "runs/b1"], names=["Baseline", "Ours"])
+    print(table.summary(), table.groups[1].difference)
+    """
+
+    groups: list[TableRow]
     warnings: list[str]
+    notes: list[str]
+    """What qualifies the table as a whole. Each row has its own `notes` too."""
 
     def summary(self) -> str:
-        rows = self._cells(str)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join([self._grid("plain", str), *(one_line(text) for text in self._text_footnotes())])
 
     def markdown(self) -> str:
         def escape(text: str) -> str:
             return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
 
-        head, *rows = self._cells(escape)
-        lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] + ["---:"] * (len(head) - 1), *rows)]
-        sources = [f"- Row {n}: {', '.join(group.runs)}" for n, group in enumerate(self.groups, 1)]
-        below = [escape(_one_line(text)) for text in (*sources, *(f"- Warning: {w}" for w in self.warnings))]
-        return "\n".join([*lines, "", *below, "", f"<!-- {_MARK} -->", ""])
+        sources = [f"Row {number}: {', '.join(row.runs)}" for number, row in enumerate(self.groups, 1)]
+        below = [f"- {escape(one_line(text))}" for text in (*self._text_footnotes(), *sources)]
+        return "\n".join([self._grid("pipe", escape), "", *below, "", f"<!-- {_MARK} -->", ""])
 
     _repr_markdown_ = markdown  # for a notebook
 
     def latex(self) -> str:
-        def escape(text: str) -> str:
-            return text.translate(str.maketrans(_LATEX))
-
-        head, *rows = (" & ".join(row) + r" \\" for row in self._cells(escape))
-        begin = rf"\begin{{tabular}}{{l{'r' * (len(self._cells(str)[0]) - 1)}}}"
-        comments = [
-            f"% {escape(_one_line(text))}" for text in (*(f"Warning: {w}" for w in self.warnings), _MARK)
-        ]
-        return "\n".join(
-            [begin, r"\hline", head, r"\hline", *rows, r"\hline", r"\end{tabular}", *comments, ""]
+        """For a paper: only the main columns, with the footnotes in a box of the table's own width."""
+        rows, footnotes = self.groups, self._footnotes()
+        do_compare = len(rows) > 1 and all(row.difference is not None for row in rows[1:])
+        best = f"{min(row.score for row in rows):.4f}" if do_compare else None
+        columns = {
+            "Model": [_latex(row.name) + _latex_marks(self._marks(row)) for row in rows],
+            "Parameters": [_shown(row.parameters, ",") for row in rows],
+            "Seeds": [str(len(row.runs)) for row in rows],
+            "Images": [f"{row.num_images:,}" for row in rows],
+            "$K$": [str(row.iw_samples or "exact") for row in rows],
+            rows[0].unit.capitalize(): [_latex_score(row, best) for row in rows],
+        }
+        columns = {name: cells for name, cells in columns.items() if any(cells)}
+        head, *body = (
+            " & ".join(cells) + r" \\" for cells in (columns, *zip(*columns.values(), strict=True))
         )
+        below = [r"Mean $\pm$ standard deviation over seeds."] * any(len(row.runs) > 1 for row in rows)
+        below += [_latex(_sentence(text)) for text in self.notes]
+        below += [f"{_latex_marks([n])}{_latex(_sentence(text))}" for n, text in enumerate(footnotes, 1)]
+        lines = [
+            r"% Needs \usepackage{booktabs}. Use it as \begin{table}\centering\input{FILE}\end{table}.",
+            r"{\sbox0{%",
+            rf"\begin{{tabular}}{{{'l' + 'r' * (len(columns) - 2) + 'l'}}}",
+            *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
+            r"\end{tabular}}%",
+            r"\begin{minipage}{\wd0}",
+            r"\usebox0\par\smallskip\footnotesize\raggedright",
+            *(rf"{text}\par" for text in below),
+            r"\end{minipage}}",
+            f"% {_MARK}",
+        ]
+        return "\n".join([*lines, ""])
 
     def csv(self) -> str:
-        """With every digit. A spreadsheet would run text that begins like a formula, so that gets a quote."""
+        rows = [row | {"notes": row["notes"] + self.notes} for row in self.to_json()["groups"]]
+        names = [name for name in rows[0] if name != "settings"]
+        return csv_text([names, *([row[name] for name in names] for row in rows)])
 
-        def cell(value: object) -> object:
-            value = "; ".join(map(str, value)) if isinstance(value, list) else value
-            return re.sub(r"^(?=\s*[=+\-@])", "'", _one_line(value)) if isinstance(value, str) else value
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"groups": [with_unit_names(asdict(row), row.unit) for row in self.groups]}
 
-        rows = ([cell(getattr(group, name)) for name in _CSV_COLUMNS] for group in self.groups)
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([_CSV_COLUMNS, *rows])
-        return text.getvalue()
+    def _footnotes(self) -> list[str]:
+        return list(dict.fromkeys(text for row in self.groups for text in row.notes))
 
-    def _cells(self, escape: Callable[[str], str]) -> list[list[str]]:
-        """The heading, and a row for each group. A column that is empty throughout is left out."""
-        is_conditional = any(group.likelihood != "p(x)" for group in self.groups)
+    def _marks(self, row: TableRow) -> list[int]:
+        footnotes = self._footnotes()
+        return sorted(footnotes.index(text) + 1 for text in row.notes)
+
+    def _text_footnotes(self) -> list[str]:
+        return [f"({number}) {text}" for number, text in enumerate(self._footnotes(), 1)] + self.notes
+
+    def _grid(self, style: str, escape: Callable[[str], str]) -> str:
+        """Every column that is not empty throughout."""
         rows = [
             {
-                "model": group.name,
-                "of": group.likelihood * is_conditional,
-                "runs": str(len(group.runs)),
-                "bits/dim": f"{group.bpd:.4f}",
-                "sd (seeds)": _shown(group.bpd_seed_sd),
-                "se (images)": _shown(group.bpd_stderr),
-                "estimate within": _shown(group.bpd_tolerance),
-                "difference": _shown(group.difference, "+.4f"),
-                "± seeds": _shown(group.difference_seed_stderr),
-                "± images": _shown(group.difference_stderr),
-                "parameters": _shown(group.parameters, ","),
-                "training": _shown(
-                    group.training_seconds and str(datetime.timedelta(0, round(group.training_seconds))), ""
-                ),
-                "K": str(group.iw_samples or "exact"),
+                "model": row.name,
+                "runs": str(len(row.runs)),
+                "images": f"{row.num_images:,}",
+                row.unit: f"{row.score:.4f}",
+                "sd (seeds)": _shown(row.score_seed_sd),
+                "se (images)": _shown(row.score_stderr),
+                "difference": _shown(row.difference, "+.4f"),
+                "± seeds": _shown(row.difference_seed_stderr),
+                "± images": _shown(row.difference_stderr),
+                "parameters": _shown(row.parameters, ","),
+                "training": str(datetime.timedelta(0, round(seconds)))
+                if (seconds := row.training_seconds)
+                else "",
+                "K": str(row.iw_samples or "exact"),
+                "notes": " ".join(f"({number})" for number in self._marks(row)),
             }
-            for group in self.groups
+            for row in self.groups
         ]
         names = [name for name in rows[0] if any(row[name] for row in rows)]
-        return [
-            [escape(_one_line(text)) for text in row]
-            for row in (names, *([r[n] for n in names] for r in rows))
-        ]
+        cells = [[escape(one_line(row[name])) for name in names] for row in rows]
+        sides = ["left" if name in ("model", "notes") else "right" for name in names]
+        return tabulate(cells, names, style, disable_numparse=True, colalign=sides)
 
 
 FORMATS = {".md": Table.markdown, ".tex": Table.latex, ".csv": Table.csv}
-
-
-def is_table(path: Path) -> bool:
-    """Whether `flows compare` wrote this file, and nothing has been put around it."""
-    text = path.read_text("utf-8") if path.stat().st_size < 2**24 else ""
-    is_marked = text.startswith(("| model |", r"\begin{tabular}")) and _MARK in text.splitlines()[-1]
-    return is_marked or text.startswith(",".join(_CSV_COLUMNS[:4]))
 
 
 def _shown(value: object, form: str = ".4f") -> str:
     return "" if value is None else format(value, form)
 
 
-def _one_line(text: str) -> str:
-    """Without control characters, and without the stray bytes that a path may have."""
-    return "".join(character if character.isprintable() else " " for character in text)
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _latex(text: str) -> str:
+    return one_line(text).translate(str.maketrans(_LATEX)).replace("--", "-{}-")
+
+
+def _latex_marks(numbers: list[int]) -> str:
+    return rf"\textsuperscript{{{','.join(map(str, numbers))}}}" if numbers else ""
+
+
+def _latex_score(row: TableRow, best: str | None) -> str:
+    score, spread = (
+        f"{row.score:.4f}",
+        "" if row.score_seed_sd is None else rf" $\pm$ {row.score_seed_sd:.4f}",
+    )
+    printed = score.replace("-", "$-$")
+    return (rf"\textbf{{{printed}}}" if score == best else printed) + spread
