@@ -83,7 +83,7 @@ class StudentT(flows.Density):
         return tf.reduce_sum(constant - (nu + 1) / 2 * tf.math.log1p(y**2 / nu), [1, 2, 3])
 
     def draw(self, rng, size):
-        return rng.standard_t(np.exp(self.log_nu.value.numpy()[0]), size)
+        return rng.standard_t(np.exp(self.log_nu.value), size)
 
 
 def heavy_tailed(spec):
