@@ -17,7 +17,16 @@ from flows.nn.module import Module, Shape
 
 
 class Lift(Module):
-    """q(value | image). The value has `channels` channels, or by default as many as the image."""
+    """q(value | image). The value has `channels` channels, or by default as many as the image.
+
+    A subclass turns standard normal noise into the value: log q = log N(noise) - log|det ∂value/∂noise|.
+
+    >>> class Doubled(Lift):
+    ...     def draw(self, noise, context):
+    ...         return 2 * noise, sum_per_image(-(noise**2) / 2 - math.log(8 * math.pi) / 2)
+    >>> show(*Doubled().draw(tf.ones([1, 1, 1, 1]), None))
+    [2.0] [-2.112]
+    """
 
     def __init__(self, channels: int | None = None) -> None:
         super().__init__()
@@ -37,7 +46,11 @@ class Lift(Module):
 
 
 class UniformLift(Lift):
-    """u = Φ(noise), uniform on the unit cube: log q = 0."""
+    """u = Φ(noise), uniform on the unit cube: log q = 0. Φ is the normal distribution function.
+
+    >>> show(*UniformLift().draw(tf.constant([[0.0, 1.0]]), None))
+    [0.5, 0.841] [0.0]
+    """
 
     def draw(self, noise: tf.Tensor, context: Context) -> tuple[tf.Tensor, tf.Tensor]:
         return 0.5 * tf.math.erfc(-noise / math.sqrt(2)), per_image(noise)
@@ -47,6 +60,10 @@ class FlowLift(Lift):
     """u = σ(flow(noise; context(image))), in the unit cube: Flow++'s dequantizer and VFlow's posterior.
 
     `context_network` makes a module from the image's shape; the module has an `output_shape`.
+
+    >>> lift = FlowLift(flows.Chain(), lambda shape: flows.ContextNetwork(flows.GatedStyle(8, 1), shape))
+    >>> show(*lift.draw(tf.zeros([1, 1, 1, 1]), None))  # log N(0) - log σ'(0)
+    [0.5] [0.467]
     """
 
     def __init__(
@@ -71,7 +88,13 @@ class FlowLift(Lift):
 
 
 class GaussianLift(Lift):
-    """z = mean(image) + exp(log_scale(image)) noise. Unbounded, so for augmentation only."""
+    """z = mean(image) + exp(log_scale(image)) noise. Unbounded, so for augmentation only.
+
+    >>> lift = GaussianLift(flows.ConvStyle(filters=8, blocks=1), channels=1)
+    >>> mean_and_log_scale = tf.constant([[[[3.0, math.log(2)]]]])  # as `context` gives them
+    >>> show(*lift.draw(tf.ones([1, 1, 1, 1]), mean_and_log_scale))
+    [5.0] [-2.112]
+    """
 
     def __init__(self, conditioner: Conditioner, channels: int) -> None:
         super().__init__(channels)

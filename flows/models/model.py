@@ -30,9 +30,9 @@ SIZES_KEPT = 4  # models for other sizes, with their compiled code
 class Model(Likelihood, Sampling):
     """A density model with its weights. `flows.load` gives a trained one.
 
-        model = flows.load("swift-cifar10")
-        samples = model.sample(4)
-        model.bits_per_dim(samples)
+    >>> model = flows.load("swift-cifar10").at_size(4, 4)
+    >>> model.bits_per_dim(model.sample(2)).shape
+    (2,)
 
     `images` are [N, H, W, C]: 8-bit pixels, or for a continuous model real numbers in the data's own units.
     A model that was trained with labels takes `labels`: a class for each image or one for all, -1 for none.
@@ -160,8 +160,11 @@ class Model(Likelihood, Sampling):
     def bits_in_bands(self, image: np.ndarray, condition: Any = None) -> Iterator[np.ndarray]:
         """`bits_per_pixel` of one image [H, W, C], some rows at a time, so that it is never held whole."""
         self.require_factors("bits_per_pixel")
-        ((model, x, given),) = self._batches(np.asarray(image)[None], None, None, condition)
-        return model.value_costs_in_bands(x[0], given[0])
+        pixels = self._stored(np.asarray(image)[None])
+        model = self.for_shape(pixels.shape[1:])
+        return model.value_costs_in_bands(
+            self.space.to_model(pixels)[0], model.checked_condition(condition, 1)[0]
+        )
 
     def _batches(
         self, images: Any, pixel_range: PixelRange | None, labels: Any, condition: Any
@@ -196,7 +199,7 @@ class Model(Likelihood, Sampling):
     ) -> np.ndarray:
         """8-bit images whose first `rows` rows are those of `images`, with the rest drawn given them."""
         self.require_factors("complete")
-        pixels = self.space.read(images, self.shape[2])
+        pixels = self._stored(images)
         model = self.for_shape(pixels.shape[1:])
         if convert("rows", rows, Count) > model.shape[0]:
             raise FlowsError(f"rows must be at most {model.shape[0]}, the images' height, not {rows}")

@@ -25,6 +25,11 @@ class Parts(Module):
 
     `exact` says that log w is the log-probability itself, whatever the noise, so that one draw is enough.
     `xla` says what is compiled: each distinct block, the whole of a small model, or nothing, to start soon.
+
+    >>> def construct(spec):
+    ...     return Parts(None, flows.Norm(), preprocess=flows.Rescale(256), base=flows.StandardLogistic())
+    >>> list(flows.Model(flows.ModelSpec(name="mine", shape=(4, 4, 3)), construct).layout.shapes)
+    ['flow/g', 'flow/b']
     """
 
     def __init__(

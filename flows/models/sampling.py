@@ -64,7 +64,7 @@ class Sampling(WeightedGraphs):
         back; both work in float64, because float32 loses them where a coupling saturates.
         """
         self.require_in_one_piece()
-        x = self._checked(self.space.to_model(self.space.read(images, self.shape[2])))
+        x = self._checked(self.space.to_model(self._stored(images)))
         condition, weights = self._either(labels, condition, len(x)), tf.cast(self.weights, tf.float64)
         graph = self._encode_graph
 

@@ -122,9 +122,9 @@ class PixelLevels(Space):
 
     def read(self, array: Any, channels: int, pixel_range: PixelRange | None = None) -> np.ndarray:
         array = np.asarray(array)
+        if not array.size:
+            return array.astype(np.uint8)
         layout: Any = "nhwc" if array.shape[3:] == (channels,) else None
-        if not array.size or (array.dtype == np.uint8 and layout and not pixel_range):
-            return array.astype(np.uint8, copy=False)
         found = ImageSet.from_array(array, ArrayOptions(pixel_range=pixel_range, layout=layout))
         return found.read(np.arange(len(found)))
 

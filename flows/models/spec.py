@@ -70,7 +70,12 @@ class ModelSettings(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec(ModelSettings):
-    """The one argument of a flow constructor. Settings that nobody set are None, except `bits`."""
+    """The one argument of a flow constructor. Settings that nobody set are None, except `bits`.
+
+    >>> spec = ModelSpec(name="mine", shape=(32, 32, 3), bits=5)
+    >>> spec.levels, spec.filters
+    (32, None)
+    """
 
     name: str
     """A preset, or "module:function"."""

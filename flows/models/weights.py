@@ -83,6 +83,12 @@ class WeightedGraphs(ModelGraphs):
             raise FlowsError(f"the model takes arrays [N, {str(self.shape)[1:-1]}], not {list(x.shape)}")
         return self.space.checked(x)
 
+    def _stored(self, images: Any) -> np.ndarray:
+        """8-bit images as they are, even if all are black; any other array as a file of it would be read."""
+        images = np.asarray(images)
+        is_plain = images.dtype == np.uint8 and images.shape[3:] == self.shape[2:]
+        return images if is_plain else self.space.read(images, self.shape[2])
+
     def _either(self, labels: Any, condition: Any, count: int) -> np.ndarray:
         """The checked condition, from the two keywords by which a public method takes it."""
         if labels is not None and condition is not None:

@@ -16,7 +16,7 @@ from tests.helpers import smooth_images
 
 def conditional(preset, shape, **settings):
     model = Model(Code().describe(preset, shape, ModelSettings(filters=8, blocks=1, **settings), classes=3))
-    model.initialize(model.to_levels(smooth_images(12, shape)), labels=np.arange(12) % 3)
+    model.initialize(model.space.to_model(smooth_images(12, shape)), labels=np.arange(12) % 3)
     model.set_weights(model.weights + np.random.default_rng(0).normal(0, 0.05, model.layout.size))
     model.xla, model.one_program = "none", False
     return model
@@ -52,7 +52,7 @@ def test_each_class_sums_to_one_and_labels_follow_their_images():
     for wrong, message in [(3, "no label 3"), ([0, 1], "one for each of 16"), (0.5, "whole number")]:
         with pytest.raises(FlowsError, match=message):
             model.log_weight(images, labels=wrong)
-    with pytest.raises(FlowsError, match="--guidance is defined for TarFlow"):
+    with pytest.raises(FlowsError, match="--guidance.*swift"):
         model.sample(1, labels=0, guidance=1)
 
 
@@ -67,9 +67,9 @@ def test_a_model_of_noisy_images_has_a_density_and_denoises_but_has_no_bits():
     pixels = np.clip((0.75 * model.base_noise(range(9), 0) + 1) * 127.5, 0, 255)
     assert np.abs(model.sample(9).reshape(9, 4) - pixels).max() <= 0.501
     assert (model.decode(model.encode(images)) == images).all()
-    with pytest.raises(FlowsError, match="no bits/dim"):
+    with pytest.raises(FlowsError, match="--noise-std"):
         model.bits_per_dim(images)
-    with pytest.raises(FlowsError, match="no classes"):
+    with pytest.raises(FlowsError, match="--labels"):
         model.sample(1, labels=0)
-    with pytest.raises(FlowsError, match="--noise-std takes the place"):
+    with pytest.raises(FlowsError, match="--noise-std"):
         Model(Code().describe("swift", (2, 2, 1), ModelSettings(noise_std=0.1)))

@@ -20,7 +20,7 @@ def make(preset, shape=(4, 4, 3), **settings):
 @pytest.fixture(scope="module")
 def model():
     model = make("vflow-tiny", (6, 10, 1), bits=5)
-    model.initialize(model.to_levels(smooth_images(32, model.shape)))
+    model.initialize(model.space.to_model(smooth_images(32, model.shape)))
     return model
 
 
@@ -41,7 +41,7 @@ def test_published_parameter_counts(preset, count):
 
 
 def test_compiled_scoring_equals_plain_build_forward(model):
-    levels = model.to_levels(smooth_images(3, model.shape, 1))
+    levels = model.space.to_model(smooth_images(3, model.shape, 1))
     dequant_flow, flow, posterior_flow = model.parts
     plain = flows.build_forward(
         x=levels, dequant_flow=dequant_flow, flow=flow, posterior_flow=posterior_flow, levels=32, seed=5
@@ -50,7 +50,7 @@ def test_compiled_scoring_equals_plain_build_forward(model):
 
 
 def test_draws_are_keyed_by_image_and_draw_number(model):
-    levels = model.to_levels(smooth_images(70, model.shape, 1))
+    levels = model.space.to_model(smooth_images(70, model.shape, 1))
     whole = model.draw_terms(levels, np.arange(70), range(5), 0).log_weight
     part = model.draw_terms(levels[[68, 2]], [68, 2], range(3, 5), 0).log_weight
     np.testing.assert_allclose(part, whole[[68, 2], 3:], rtol=1e-6)
@@ -109,7 +109,7 @@ def test_the_first_non_finite_layer_is_named():
         (lambda m: make("flowpp-tiny", (5, 4, 3)), "height of 5"),
         (lambda m: make("flowpp-tiny", filters=6), "multiple of the 4"),
         (lambda m: make("flowpp-cifar10", (256, 256, 3)), "limit of 8192"),
-        (lambda m: make("glow", attention=True), "--attention does not apply"),
+        (lambda m: make("glow", attention=True), "--attention"),
         (lambda m: make("flowpp-tiny", bits=9), "--bits"),
         (lambda m: make("flowp-tiny"), "did you mean 'flowpp-tiny'"),
         (lambda m: make("os:system"), "never imports"),

@@ -54,7 +54,7 @@ def test_the_bound_rises_to_a_known_likelihood():
 
     model, levels = own(gaussian, (1, 2, 1), 2), np.tile([[[[1], [3]]]], (400, 1, 1, 1))
     truth = -np.log2(norm.cdf([2, 4]) - norm.cdf([1, 3])).mean()
-    gaps = [model.bits_per_dim(model.to_pixels(levels), k).mean() - truth for k in (1, 4, 128)]
+    gaps = [model.bits_per_dim(model.space.from_model(levels), k).mean() - truth for k in (1, 4, 128)]
     assert gaps[0] > 0.3 and gaps[0] > 2 * gaps[1] > 4 * abs(gaps[2]) and abs(gaps[2]) < 0.015
 
 
@@ -109,5 +109,5 @@ def test_a_trained_swift_sums_to_one_and_samples_from_its_own_density():
     first, second = (np.exp(model.log_weight(images, seed=seed)) for seed in (0, 1))
     np.testing.assert_allclose(first, second, rtol=1e-4)  # no dequantization gap
     assert abs(first.sum() - 1) < 1e-5 and first[[3, 77, 200]].sum() > 0.5
-    drawn = model.to_levels(model.sample(4000)).reshape(-1, 8) @ 2 ** np.arange(7, -1, -1)
+    drawn = model.space.to_model(model.sample(4000)).reshape(-1, 8) @ 2 ** np.arange(7, -1, -1)
     assert np.abs(np.bincount(drawn, minlength=256) / 4000 - first).max() < 0.025

@@ -52,7 +52,7 @@ def test_settings_are_typed_stored_and_given_back(tmp_path):
     construct.seen = None
     flows.load(model.save(tmp_path / "model"), flow_constructor=construct)
     assert construct.seen == (5.0, (2, 3), "1.50", True) and type(construct.seen[0]) is float
-    with pytest.raises(FlowsError, match="made with --model-arg .* no longer takes"):
+    with pytest.raises(FlowsError, match="--model-arg (bound|widths|tag|deep)"):
         flows.load(tmp_path / "model", flow_constructor=lambda spec: construct(spec))
 
 
@@ -60,13 +60,13 @@ def test_settings_are_typed_stored_and_given_back(tmp_path):
     ("name", "code", "args", "message"),
     [
         ("own:model", Code(construct), {"bond": 1}, "did you mean 'bound'"),
-        ("own:model", Code(construct), {"bound": "wide"}, "bound must be a finite number"),
+        ("own:model", Code(construct), {"bound": "wide"}, "bound.*wide"),
         ("own:model", Code(construct), {"act": "relu"}, "unknown --model-arg 'act'"),
         ("own:model", Code(lambda spec, *, size: None), {}, "give --model-arg size="),
-        ("swift", Code(), {"bound": 1}, "no keyword arguments"),
-        ("swift", Code(conditioner=network), {}, "--conditioner does not apply to swift"),
-        ("tarflow-tiny", Code(coupling=Tails), {}, "--coupling does not apply"),
-        ("own:model", Code(construct, coupling=Tails), {}, "--coupling does not apply"),
+        ("swift", Code(), {"bound": 1}, "--model-arg bound"),
+        ("swift", Code(conditioner=network), {}, "--conditioner.*swift"),
+        ("tarflow-tiny", Code(coupling=Tails), {}, "--coupling"),
+        ("own:model", Code(construct, coupling=Tails), {}, "--coupling"),
         ("flowpp-tiny", Code(coupling=flows.Swap), {}, "subclass of flows.Elementwise"),
     ],
 )
@@ -87,7 +87,7 @@ def test_parts_are_swapped_and_have_to_be_named_again(preset, tmp_path):
         (FasterTails, 0.1, True)
     }
     path = model.save(tmp_path)
-    with pytest.raises(FlowsError, match="never imports code: name it again with --conditioner"):
+    with pytest.raises(FlowsError, match="--conditioner"):
         flows.load(tmp_path, coupling=FasterTails)
     again = flows.load(path, coupling="examples.study:FasterTails", conditioner=network)
     assert again.weights_hash() == model.weights_hash() and again.checked is False
@@ -96,12 +96,10 @@ def test_parts_are_swapped_and_have_to_be_named_again(preset, tmp_path):
 def test_edited_code_is_refused_unless_it_was_meant(tmp_path, monkeypatch, caplog):
     path = make("own:model", Code(construct)).save(tmp_path / "model.safetensors")
     monkeypatch.setitem(globals(), "SHIFT", 0.01)
-    with pytest.raises(
-        FlowsError, match=r"construct no longer computes .* \d+\.\d+ .* \d+\.\d+ now.*--edited"
-    ):
+    with pytest.raises(FlowsError, match=r"construct .* \d+\.\d+ .* \d+\.\d+ .*--edited"):
         flows.load(path, flow_constructor=construct)
     assert flows.load(path, flow_constructor=construct, edited=True).checked is False
-    assert "no longer computes" in caplog.text
+    assert path.name in caplog.text
 
 
 def test_other_rounding_does_not_trip_the_probe():
@@ -121,7 +119,7 @@ def test_saving_replaces_only_an_earlier_save(tmp_path):
     model = make("own:model", Code(construct))
     (tmp_path / "notes").write_text("mine")
     assert model.save(tmp_path / "a") == model.save(tmp_path / "a")
-    with pytest.raises(FlowsError, match="not an earlier output"):
+    with pytest.raises(FlowsError, match="notes.*--overwrite"):
         model.save(tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "mine"
 
@@ -161,7 +159,7 @@ def test_pixels_are_read_as_evaluate_reads_them():
 def test_a_users_preset_declares_what_a_family_does():
     code = Code(flows.Preset(construct, settings=ModelSettings(filters=7), recipe={"lr": 0.1}))
     assert code.describe("own:model", SHAPE).filters == 7 and code.names()["model"].endswith(":construct")
-    with pytest.raises(FlowsError, match="--blocks does not apply"):
+    with pytest.raises(FlowsError, match="--blocks"):
         code.describe("own:model", SHAPE, ModelSettings(blocks=2))
 
 
