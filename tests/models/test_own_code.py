@@ -63,7 +63,7 @@ def test_settings_are_typed_stored_and_given_back(tmp_path):
         ("own:model", Code(construct), {"bound": "wide"}, "bound.*wide"),
         ("own:model", Code(construct), {"act": "relu"}, "unknown --model-arg 'act'"),
         ("own:model", Code(lambda spec, *, size: None), {}, "give --model-arg size="),
-        ("swift", Code(), {"bound": 1}, "--model-arg bound"),
+        ("realnvp", Code(), {"bound": 1}, "--model-arg bound"),
         ("swift", Code(conditioner=network), {}, "--conditioner.*swift"),
         ("tarflow-tiny", Code(coupling=Tails), {}, "--coupling"),
         ("own:model", Code(construct, coupling=Tails), {}, "--coupling"),
