@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import ipaddress
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from flows.files import write_json
@@ -52,11 +54,12 @@ def wait_until(condition, what, seconds=240):
 class Job:
     """A command in the background. Its processes are known by a mark in their environment."""
 
-    def __init__(self, command, **environment):
+    def __init__(self, command, cwd=None, **environment):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._mark = f"FLOWS_TEST_JOB={self._log.name}".encode()
         self.process = subprocess.Popen(
             command,
+            cwd=cwd,
             env=os.environ | environment | {"PYTHONPATH": str(ROOT), "FLOWS_TEST_JOB": self._log.name},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -87,6 +90,11 @@ class Job:
                     found[int(path.parent.name)] = environment
         return found
 
+    def listening(self):
+        """The addresses at which the job's own processes wait for TCP connections or UDP datagrams."""
+        sockets = [each for pid in self.processes() for each in psutil.Process(pid).net_connections("inet")]
+        return {each.laddr for each in sockets if each.laddr and not each.raddr}
+
     def signal_rank(self, rank, number):
         pids = [pid for pid, environment in self.processes().items() if b"PMI_RANK=%d" % rank in environment]
         os.kill(min(pids), number)
@@ -104,6 +112,16 @@ class Job:
         assert code not in (0, 75) if expect is None else code == expect, f"exit code {code}\n{self.output}"
         wait_until(lambda: not self.processes(), "the last rank to end", seconds=30)
         return self.output
+
+
+def assert_only_loopback(job):
+    """TensorFlow's server keeps its wildcard address, and `ss` shows the interface that it is tied to."""
+    for host, port in job.listening():
+        if not ipaddress.ip_address(host).is_loopback:
+            listed = subprocess.run(
+                ["ss", "-Hltn", f"sport = :{port}"], capture_output=True, text=True
+            ).stdout
+            assert f"%lo:{port}" in listed, (host, port)
 
 
 def finish(command, expect=0, **environment):

@@ -263,6 +263,11 @@ def spawn(*args):
     return local_ranks.run_ranks(2, "tests.distributed.scenarios", args)
 
 
+def show_imports():
+    with connect(60):
+        say(json.dumps([sys.path, sys.flags.no_user_site, sys.orig_argv]))
+
+
 def hold_lock(folder):
     with FolderLock(folder):
         say("locked")
@@ -340,6 +345,23 @@ def drift(trainer):
     if trainer.group.rank == 1:
         weights = trainer.optimizer.vectors["raw"]
         weights[0].assign(np.nextafter(weights[0].numpy(), np.float32(np.inf)))
+
+
+def nudge_rank_1(trainer):
+    """From now on, rank 1's sums round otherwise: its norms, and any direction that it computes alone."""
+    updater = trainer.optimizer
+    if trainer.group.rank == 1 and trainer.step == 1:
+        measure, direction = updater.measure, updater._direction
+
+        def nudged(values):
+            return 0 * values + np.nextafter(values.numpy(), np.float32(np.inf))
+
+        def nudged_measure(*arguments):
+            gradient, norms = measure(*arguments)
+            return gradient, nudged(norms)
+
+        updater.measure = nudged_measure
+        updater._direction = lambda *arguments: nudged(direction(*arguments))
 
 
 def break_rank_1(trainer):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from flows.cli.main import main
-from flows.runs.checkpoints import read_checkpoint
+from flows.runs.checkpoints import newest_checkpoint, read_checkpoint
 from flows.runs.lock import is_locked
 from tests.distributed.jobs import (
     ENGINES,
@@ -18,6 +18,7 @@ from tests.distributed.jobs import (
     TOY,
     Job,
     Pair,
+    assert_only_loopback,
     linux_only,
     needs_compiler,
 )
@@ -25,6 +26,7 @@ from tests.helpers import command, smooth_images, write_dataset
 
 pytestmark = linux_only
 SHAPE = (4, 4, 3)
+NORMALIZED = "tests.training.test_optimizer:NormalizedMomentum"
 on_each_engine = pytest.mark.parametrize("engine", ENGINES_FOR_FAULTS)
 
 
@@ -72,6 +74,10 @@ def measurements(run, data, folder):
     yield ["sample", run, "--model", TOY, "--count", 5, "--out", folder / "samples.npy"]
 
 
+def newest(run):
+    return read_checkpoint(newest_checkpoint(run))
+
+
 def scores(folder):
     table = np.genfromtxt(folder / "scores.csv", delimiter=",", names=True, usecols=("index", "bpd"), ndmin=1)
     return np.stack([table["index"], table["bpd"]], axis=1)
@@ -90,7 +96,7 @@ def assert_same_trajectory(run, expected):
     np.testing.assert_allclose(
         logged(run, "valid_bpd")[-1], logged(expected, "valid_bpd")[-1], atol=1e-5, rtol=0
     )
-    ours, theirs = read_checkpoint(run).tensors, read_checkpoint(expected).tensors
+    ours, theirs = newest(run).tensors, newest(expected).tensors
     for group in ("raw", "ema"):
         for path, value in theirs[group].items():
             np.testing.assert_allclose(ours[group][path], value, atol=2e-4, err_msg=path)
@@ -130,8 +136,29 @@ def test_soap_on_ranks_matches_one_process(pair, train, tmp_path):
     flags = ["--optimizer", "soap", "--steps", 3]
     alone(*train(tmp_path / "alone", *flags))
     pair.call("flows", *train(tmp_path / "RANK/run", *flags))
-    assert "optimizer/basis" in read_checkpoint(tmp_path / "0/run").groups
+    assert "optimizer/basis" in newest(tmp_path / "0/run").groups
     assert_same_trajectory(tmp_path / "0/run", tmp_path / "alone")
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamp", "soap", NORMALIZED])
+def test_ranks_take_the_same_step_however_their_sums_round(pair, train, tmp_path, optimizer):
+    """Saving compares the ranks' weights. Every step is clipped, so the norm enters each."""
+    flags = ["--optimizer", optimizer, "--max-grad-norm", 0.01]
+    pair.call("flows", *train(tmp_path / "even", *flags))
+    pair.call("flows", *train(tmp_path / "nudged", *flags, "--hooks", f"1:{HOOKS}:nudge_rank_1"))
+    assert logged(tmp_path / "nudged", "grad_norm")[:, 1].min() > 0.01
+    np.testing.assert_equal(newest(tmp_path / "nudged").tensors, newest(tmp_path / "even").tensors)
+
+
+def test_a_users_optimizer_matches_one_process_and_resumes_bit_for_bit(pair, train, tmp_path):
+    flags = ["--optimizer", NORMALIZED]
+    alone(*train(tmp_path / "alone", *flags))
+    pair.call("flows", *train(tmp_path / "whole", *flags))
+    assert_same_trajectory(tmp_path / "whole", tmp_path / "alone")
+    pair.call("flows", *train(tmp_path / "broken", *flags, "--hooks", f"3:{HOOKS}:signal_rank_1"), expect=75)
+    pair.call("flows", *train(tmp_path / "broken", *flags))
+    assert "optimizer/velocity" in newest(tmp_path / "broken").groups
+    np.testing.assert_equal(newest(tmp_path / "broken").tensors, newest(tmp_path / "whole").tensors)
 
 
 @on_each_engine
@@ -163,10 +190,10 @@ def test_a_run_continues_after_signals_on_other_ranks_and_engines(pair, train, r
     run = tmp_path / "run"
     alone(*train(run, "--steps", 1))
     pair.call("flows", *train(run, "--engine", "mpi", "--hooks", f"3:{HOOKS}:signal_rank_1"), expect=75)
-    assert read_checkpoint(run, groups=()).step == 3
+    assert newest(run).step == 3
     in_validation = ["--steps-per-val", 5, "--hooks", f"5:{HOOKS}:signal_all_in_validation"]
     pair.call("flows", *train(run, "--engine", "tensorflow", *in_validation), expect=75)
-    assert read_checkpoint(run, groups=()).step == 5
+    assert newest(run).step == 5
     alone(*train(run))
     assert_same_trajectory(run, reference / "run")
 
@@ -196,12 +223,12 @@ def test_ranks_that_differ_are_refused(pair, train, data, reference, tmp_path, e
     assert [path for path in tmp_path.rglob("*") if path.is_file() and path.parent != other] == []
 
 
-@pytest.mark.parametrize("hook, message", [("drift", "have drifted"), ("break_rank_1", "it broke")])
+@pytest.mark.parametrize("hook, message, saved", [("drift", "drifted", 2), ("break_rank_1", "it broke", 1)])
 @on_each_engine
-def test_a_fault_on_one_rank_fails_the_run(pair, train, tmp_path, hook, message, engine):
+def test_a_fault_on_one_rank_fails_the_run(pair, train, tmp_path, hook, message, saved, engine):
     args = train(tmp_path, "--engine", engine, "--steps-per-dump", 1, "--hooks", f"2:{HOOKS}:{hook}")
     assert pair.call("flows", *args, expect=1).count(message) == 1
-    assert read_checkpoint(tmp_path, groups=()).step == 1
+    assert newest(tmp_path).step == saved
     status = json.loads((tmp_path / "status.json").read_text())
     assert status["state"] == "failed" and message in status["reason"]
 
@@ -213,8 +240,9 @@ def test_the_ranks_flag_keeps_out_a_second_job_and_stops_on_a_signal(pair, train
     with Job(command(*args, "--ranks", 2), **stand_in) as job:
         job.wait_for(lambda: any(run.glob("checkpoints/step-*")))
         assert pair.call("flows", *args, expect=1).count("in use by another job") == 1
-        assert is_locked(run) and read_checkpoint(run).step > 0
+        assert_only_loopback(job)
+        assert is_locked(run) and newest(run).step > 0
         job.process.send_signal(signal.SIGTERM)
         output = job.finish(expect=75)
     assert f"2 ranks, engine {engine}" in output and "Traceback" not in output and not is_locked(run)
-    assert read_checkpoint(run, groups=()).step == logged(run, "bpd")[-1, 0]
+    assert newest(run).step == logged(run, "bpd")[-1, 0]

@@ -60,6 +60,19 @@ def test_a_killed_rank_ends_the_job(rank):
         assert "stopped at" not in job.finish(expect=None)
 
 
+def test_the_ranks_flag_reports_a_killed_rank():
+    with Job(scenario("spawn", "steps", ranks=1)) as job:
+        job.wait_for("running")
+        job.signal_rank(1, signal.SIGKILL)
+        assert "rank 1" in job.finish(expect=128 + signal.SIGKILL)
+
+
+def test_the_ranks_flag_ends_the_job_when_a_rank_aborts():
+    assert (
+        finish(scenario("spawn", "failure", "mistake", "0", "busy", ranks=1), expect=1).count("it broke") == 1
+    )
+
+
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_silent_rank_ends_the_job(rank):
     with Job(scenario("steps", 3, ranks=3)) as job:

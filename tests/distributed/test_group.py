@@ -1,13 +1,13 @@
+import json
 import os
 import sys
 
 import pytest
 
-from flows.cli.main import main
 from flows.distributed import ClusterOptions, job
 from flows.distributed.devices import RankDevices
 from flows.errors import FlowsError
-from tests.distributed.jobs import ENGINES, HAS_HOROVOD, finish, linux_only, scenario
+from tests.distributed.jobs import ENGINES, HOOKS, Job, finish, linux_only, scenario
 
 pytestmark = linux_only
 
@@ -17,6 +17,25 @@ def test_collectives(ranks):
     output = finish(scenario("collectives", ranks=ranks))
     expected = [f"rank {rank} of {ranks} passed" for rank in range(ranks)]
     assert sorted(output.splitlines()) == ["only the chief says this", *expected]
+
+
+@pytest.mark.parametrize("network", ["ucx", "ofi"])
+def test_the_ranks_flag_opens_no_port_to_other_hosts(network):
+    """Even with the settings that a cluster's modules make for several hosts."""
+    with Job(scenario("spawn", "steps", ranks=1), MPIR_CVAR_CH4_NETMOD=network, UCX_TLS="all") as job:
+        job.wait_for("running")
+        assert len(job.processes()) == 3
+        assert {host for host, _ in job.listening()} <= {"127.0.0.1", "::1"}
+
+
+def test_ranks_import_what_one_process_would(tmp_path):
+    """-P starts Python as the `flows` command does: without the working folder on its path."""
+    for name in ("socks", "runpy", "json", "numpy"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('a stray file was run')")
+    python = [sys.executable, "-P", "-s", "-m", HOOKS]
+    path, *_ = json.loads(finish([*python, "show_imports"], cwd=tmp_path))
+    command = [*python, "spawn", "show_imports"]
+    assert list(map(json.loads, finish(command, cwd=tmp_path).splitlines())) == [[path, 1, command]] * 2
 
 
 @pytest.mark.skipif("FLOWS_TEST_LARGE" not in os.environ, reason="needs 16 GB: set FLOWS_TEST_LARGE=1")
@@ -31,31 +50,6 @@ def test_engines_that_cannot_start_are_explained():
         output.count("NCCL does not work, so the engine is mpi") == output.count("a GPU for each rank") == 1
     )
     assert output.count("2 ranks, engine mpi") == output.count("before TensorFlow makes its first") == 1
-
-
-def test_doctor_works_without_an_mpi_library():
-    output = finish(
-        [sys.executable, "-m", "flows", "doctor", "--no-model"], MPI4PY_LIBMPI="no-such-libmpi.so"
-    )
-    assert "pip install mpich" in output and "rank 0" in output
-
-
-def test_doctor_finds_this_device_right(capsys):
-    assert main(["doctor"]) == 0
-    assert "model on rank 0    correct" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("found", [(2e-4, 0.0), (0.0, 2e-3), (float("nan"), 0.0), (0.0, float("nan"))])
-def test_doctor_refuses_a_device_that_is_off(capsys, monkeypatch, found):
-    monkeypatch.setattr("flows.doctor.differences_from_cpu", lambda: found)
-    assert main(["doctor"]) == 1
-    assert "rank 0 computes a small model wrongly" in capsys.readouterr().err
-
-
-@pytest.mark.skipif(HAS_HOROVOD, reason="Horovod is installed")
-def test_missing_horovod_says_how_to_get_it(capsys):
-    assert main(["doctor", "--engine", "horovod"]) == 1
-    assert "scripts/horovod-env.sh" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

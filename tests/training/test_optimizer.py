@@ -9,6 +9,7 @@ from flows.families.swift import Dense
 from flows.nn.layout import Layout
 from flows.training.config import OptimizerOptions
 from flows.training.optimizer_step import Updater
+from flows.training.optimizers import Adam, Optimizer
 
 SHAPES = {"dequant/W": (3, 3, 2, 4), "flow/a/W": (6, 3), "flow/a/b": (3,), "flow/ab/W": (5, 4), "flow/s": ()}
 LR = 0.05
@@ -48,7 +49,9 @@ def adamp_projection(w, g, p):
     return p, 1.0, "none"
 
 
-@pytest.mark.parametrize(("rule", "decay"), [("adam", 0), ("adamw", 0.3), ("adamax", 0), ("adamp", 0.3)])
+@pytest.mark.parametrize(
+    ("rule", "decay"), [("adam", 0), ("adamw", 0.3), ("adamax", 0), ("glow-adamax", 0), ("adamp", 0.3)]
+)
 def test_rule_follows_its_paper(rule, decay):
     rng, b1, b2, eps = np.random.default_rng(0), 0.8, 0.95, 1e-3
     w = random(rng)
@@ -62,9 +65,10 @@ def test_rule_follows_its_paper(rule, decay):
         update(optimizer, tf.constant(flat(g)), 1.0, LR, t, t)
         for k in w:
             m[k] = b1 * m[k] + (1 - b1) * g[k]
-            if rule == "adamax":
+            if "adamax" in rule:
                 v[k] = np.maximum(b2 * v[k], np.abs(g[k]))
                 p = m[k] / (1 - b1**t) / (v[k] + eps)
+                p *= np.sqrt(1 - b2**t) if rule == "glow-adamax" else 1
             else:
                 v[k] = b2 * v[k] + (1 - b2) * g[k] ** 2
                 p = m[k] / (1 - b1**t) / (np.sqrt(v[k] / (1 - b2**t)) + eps)
@@ -123,6 +127,84 @@ def test_adamp_takes_a_parameters_word_for_its_outputs_and_leaves_biases_alone()
     update(optimizer, tf.constant(layout.pack(g), tf.float32), 1.0, LR, 1, 1)
     expected = {"W": w["W"] - LR * reject(np.sign(g["W"]), w["W"], 1), "b": w["b"] - LR * np.sign(g["b"])}
     np.testing.assert_allclose(optimizer.array("raw"), layout.pack(expected), atol=1e-5)
+
+
+class NormalizedMomentum(Optimizer):
+    """A user's rule, with a sum over each parameter and with state of two shapes."""
+
+    def initial_state(self, parameter):
+        return {"velocity": np.zeros(parameter.shape), "size": np.ones(())}
+
+    def direction(self, parameter, gradient, state, step):
+        assert gradient.shape == parameter.value.shape == parameter.shape
+        state["velocity"] = self.options.beta1 * state["velocity"] + gradient
+        state["size"] += tf.reduce_sum(state["velocity"] ** 2)
+        return state["velocity"] / tf.sqrt(state["size"] / step) * (2 if parameter.path.endswith("/b") else 1)
+
+
+def test_a_users_rule_sees_each_parameter_and_gets_clipping_and_decay():
+    rng = np.random.default_rng(0)
+    w = random(rng)
+    updater = optimizer_at(w, optimizer=NormalizedMomentum, beta1=0.8, weight_decay=0.3, max_grad_norm=2)
+    velocity, size = dict.fromkeys(w, 0.0), dict.fromkeys(w, 1.0)
+    for t in range(1, 4):
+        g = random(rng)
+        update(updater, tf.constant(flat(g)), 1.0, LR, t, t)
+        for k in w:
+            velocity[k] = 0.8 * velocity[k] + 2 * g[k] / np.linalg.norm(flat(g))
+            size[k] += np.sum(velocity[k] ** 2)
+            w[k] = w[k] - LR * (
+                velocity[k] / np.sqrt(size[k] / t) * (2 if k == "flow/a/b" else 1) + 0.3 * w[k]
+            )
+    np.testing.assert_allclose(updater.array("raw"), flat(w), atol=2e-6)
+    assert updater.layouts["optimizer/size"].unpack(updater.array("optimizer/size")) == pytest.approx(size)
+
+
+class StackedAdam(Adam, grouping="stack"):
+    pass
+
+
+class SeparateAdam(Adam):
+    pass
+
+
+@pytest.mark.parametrize(("rule", "calls"), [(Adam, 1), (StackedAdam, 2), (SeparateAdam, 5)])
+def test_grouping_changes_the_number_of_calls_and_not_the_result(rule, calls, monkeypatch):
+    layout, seen = Layout.of({"a": (2, 3), "b": (4,), "c": (2, 3), "d": (4,), "e": (2, 3)}), []
+    direction = Adam.direction
+    monkeypatch.setattr(Adam, "direction", lambda *arguments: seen.append(1) or direction(*arguments))
+    updater, g = Updater(OptimizerOptions(optimizer=rule, max_grad_norm=0), layout), np.linspace(-1, 2, 26)
+    updater.reset()
+    update(updater, tf.constant(g, tf.float32), 1.0, LR, 1, 1)
+    assert len(seen) == calls
+    np.testing.assert_allclose(updater.array("raw"), -LR * np.sign(g), rtol=1e-5)
+    for path, mean in updater.layouts["optimizer/m"].unpack(updater.array("optimizer/m")).items():
+        np.testing.assert_allclose(mean, 0.1 * layout.unpack(g)[path], rtol=1e-5)
+
+
+def rule_with(direction, **more):
+    return type("Mine", (Optimizer,), {"direction": lambda _, p, g, state, step: direction(g, state)} | more)
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        ("adma", "adam"),
+        (dict, "flows.Optimizer"),
+        (Optimizer, "direction"),
+        (rule_with(lambda g, state: None), "dequant/W"),
+        (rule_with(lambda g, state: tf.reduce_sum(g)), r"\(3, 3, 2, 4\)"),
+        (rule_with(lambda g, state: tf.cast(g, tf.float64)), "float32"),
+        (rule_with(lambda g, state: state.setdefault("late", g)), "'late'"),
+        (rule_with(lambda g, state: g, initial_state=lambda *_: None), "initial_state"),
+        (rule_with(lambda g, state: g, initial_state=lambda *_: {"a:b": 0}), "'a:b'"),
+        (rule_with(lambda g, state: g, __init__=lambda s, _: setattr(s, "t", tf.Variable(0))), "self.t"),
+    ],
+)
+def test_a_faulty_rule_is_refused(rule, cause):
+    w = random(np.random.default_rng(0))
+    with pytest.raises(FlowsError, match=cause):
+        update(optimizer_at(w, optimizer=rule), tf.constant(flat(w)), 1.0, LR, 1, 1)
 
 
 def along(x, matrices):
