@@ -7,7 +7,7 @@ FLOOR_TESTS := tests/test_*.py tests/data tests/ingest tests/reports tests/distr
 	tests/training/test_settings.py
 
 .PHONY: install demo test test-slow test-horovod test-sequences test-faults test-slurm test-floors lint
-.PHONY: bench bench-families bench-against
+.PHONY: docs bench bench-families bench-against
 
 install: .venv/.installed
 
@@ -58,6 +58,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The manual as web pages, with the reference of every public name and flag: open build/manual/index.html.
+docs: install
+	$(BIN)/mkdocs build --strict
 
 # DATA is a folder with train_32x32.npy and valid_32x32.npy. Without it, the demo's photographs are used.
 bench: install

@@ -1,22 +1,16 @@
-"""The flags for reading ambiguous arrays, those of `flows prepare`, and the limits on what is read."""
+"""The flags for reading ambiguous arrays, and the limits on what is read."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-import tyro
-
-from flows.data.provenance import parse_version
 from flows.errors import FlowsError
 from flows.settings import Checked
 
 MAX_SIDE = 4096  # of the images written
 MAX_CHANNELS = 256
 MAX_CLASSES = 100_000
-MAX_PIXELS = 128_000_000  # of one image read
-MAX_IMAGE_BYTES = 512 << 20  # of one encoded image or record
-MAX_NESTING = 6  # archives and compressed files within each other
 MAX_EXPANSION = 100  # unpacked bytes per byte on disk,
 FREE_EXPANSION = 1 << 30  # once there are this many
 
@@ -84,54 +78,6 @@ class ArrayOptions(PixelOptions):
     def implied_bits(self) -> int | None:
         """The bits per value that a model of this data must have, if these flags fix them."""
         return 5 if self.dataset == "imagenet64_5bit" or self.pixel_range == "5bit" else None
-
-
-@dataclass(frozen=True)
-class PrepareOptions(Checked):
-    """What to take from the sources, and what to make of it."""
-
-    size: str | None = None
-    """S or HxW. Images of this size keep their pixels; others are centre-cropped and area-resized."""
-    crop: str | None = None
-    """S or HxW. Cut this much from the centre of each image first, as CelebA set-ups do with 140 or 148."""
-    split: Literal["train", "valid", "test", "all"] | None = None
-    """Which split of the data set to take. It is refused if nothing in the source marks one."""
-    labels: bool = False
-    """Keep the class labels, in NAME.labels.npy: those of the data set, or else one class for each folder."""
-    set_aside: Annotated[float | None, tyro.conf.arg(aliases=["--holdout"])] = None
-    """Move this many random images (below 1, this fraction) to a validation file."""
-    valid_out: Path | None = None
-    """That validation file. By default it is named as --out, with "valid" for "train"."""
-    seed: int = 0
-    """Decides which images are set aside."""
-    channels: Literal[1, 3] | None = None
-    """Grey or RGB. By default 1 if every image is grey, and otherwise as many as the images have."""
-    pixel_range: PixelRange | None = None
-    """What the values mean: 8bit is 0 to 255, 12bit is 0 to 4095, unit is 0 to 1, signed is -1 to 1."""
-    layout: Literal["nhwc", "nchw", "nhw", "hwcn"] | None = None
-    """The axes of an array, where its shape does not tell. nhw is grey images, and hwcn is MATLAB's order."""
-    array_key: str | None = None
-    """Which array holds the images, in a file that has several."""
-    skip_broken: bool = False
-    """Leave out images that cannot be read, instead of stopping."""
-    data_version: str | None = None
-    """Declare which downsampled ImageNet this is: van-den-oord, chrabaszcz or unknown."""
-    overwrite: bool = False
-    """Replace output files even if they were not made from these sources."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for flag, size in [("--size", self.size), ("--crop", self.crop)]:
-            if size is not None:
-                parse_size(size, flag)
-        if self.data_version is not None:
-            parse_version(self.data_version)
-        if (share := self.set_aside) is not None and not (0 < share < 1 or (share >= 1 and share % 1 == 0)):
-            raise FlowsError(
-                f"--set-aside or --holdout {share:g}: give a count of images, or a fraction below 1"
-            )
-        if self.valid_out is not None and share is None:
-            raise FlowsError("--valid-out needs --holdout or --set-aside, to say how many images go there")
 
 
 def parse_size(text: str | int, flag: str = "--size") -> Size:

@@ -38,7 +38,7 @@ def _tile(strip: np.ndarray, stride: int) -> np.ndarray:
 
 
 def write_demo_data(folder: PathLike) -> Path:
-    """Write train_32x32.npy and valid_32x32.npy, shuffled so that any first rows show every photograph.
+    """Write train_32x32.npy and valid_32x32.npy, with the patches of all the photographs shuffled.
 
     Files that are there already are kept, since a run may have been trained on them.
     """

@@ -4,9 +4,9 @@ import shutil
 import numpy as np
 import pytest
 
-from flows.data import versions
 from flows.data.store import ImageSet, declared_identity, open_images, provenance_warnings, same_data
 from flows.errors import FlowsError
+from flows.ingest import versions
 from flows.ingest.prepare import prepare
 from tests.ingest.builders import noise, npy, npz, planar, pngs, prepared, write_file, write_tar
 
