@@ -1,13 +1,16 @@
-"""The check that every built-in bijection passes, for use on your own."""
+"""A strict check of one bijection, for your own tests. Every built-in bijection passes it."""
+
+import math
 
 import numpy as np
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Shapes, Value
-from flows.bijections.jacobian import flat, image, jacobian
+from flows.bijections.jacobian import flat
+from flows.models import layer_checks
 from flows.nn import scope
 from flows.nn.layout import Layout, bind, randomize
-from flows.nn.module import Shape
+from flows.nn.module import Fault, Shape
 
 MAX_ELEMENTS = 1024  # the full Jacobian has the square of this
 
@@ -22,13 +25,14 @@ def check_bijection(
     tolerance: float = 1e-7,
     seed: int = 0,
 ) -> None:
-    """Raise AssertionError unless a newly made `bijection` is what it claims, in float64, on two inputs.
+    """Raise AssertionError unless a newly made `bijection` is right, in float64, on two inputs.
 
-    It is built for `shape`, initialised, and its weights are perturbed, since a layer at its initial identity
-    passes anything. Then: the log-determinant must equal that of the full autodiff Jacobian, images must not
-    affect each other, and the inverse must give back the input and the opposite log-determinant.
+    The log-determinant must equal that of the full Jacobian, images must not affect each other, and the
+    inverse must give back the input and the opposite log-determinant. The bijection is built for `shape` and
+    initialised, and its weights are then perturbed, because a layer that starts as the identity passes any
+    check. Inputs are standard normal, or uniform `between` two bounds.
 
-    Inputs are standard normal, or uniform `between` two bounds.
+    >>> check_bijection(flows.Norm(), (2, 2, 3))
     """
     rng = np.random.default_rng(seed)
 
@@ -54,27 +58,23 @@ def check_bijection(
     if size > MAX_ELEMENTS:
         raise ValueError(f"{size} elements are too many for a full Jacobian: use at most {MAX_ELEMENTS}")
 
-    def close(found: Value, expected: Value, problem: str) -> None:
-        assert np.shape(found) == np.shape(expected), f"{problem}: shape {np.shape(found)}"
-        np.testing.assert_allclose(found, expected, tolerance, tolerance, equal_nan=False, err_msg=problem)
+    strict = layer_checks.Tolerance(value=tolerance, logdet=tolerance, outliers=0, largest=math.inf)
+    try:
+        with bind(bijection, tf.constant(weights)):
+            if (found := _shapes(bijection.forward(x, context)[0])) != declared:
+                raise Fault(bijection, f"build promised {declared}, but forward gave {found}")
+            for batch in [(x, context), tf.nest.map_structure(_reversed, (x, context))]:  # each comes first
+                layer_checks.check_batch_independence(bijection, bijection.forward, batch, strict)
+                layer_checks.check_log_determinant(bijection, *batch, strict)
+            layer_checks.check_inverse(bijection, x, context, strict)
+    except Fault as fault:
+        raise AssertionError(str(fault)) from None
+    except layer_checks.Overflow:
+        raise AssertionError(f"{type(bijection).__name__} gives values that are not finite") from None
 
-    with bind(bijection, tf.constant(weights)):
-        y, logdet = bijection.forward(x, context)
-        assert _shapes(y) == declared, f"build promised {declared}, but forward gave {_shapes(y)}"
-        assert flat(y).shape[1] == size, f"{size} elements went in, but {flat(y).shape[1]} came out"
-        for row in range(2):
-            alone = image([x, context], row)
-            close(
-                flat(bijection.forward(*alone)[0])[0],
-                flat(y)[row],
-                "an image's output depends on the rest of the batch",
-            )
-            assert np.shape(logdet) == (2,), f"logdet must have shape [N], not {np.shape(logdet)}"
-            matrix = jacobian(lambda *inputs: bijection.forward(*inputs)[0], alone[0], alone[1])
-            close(logdet[row], np.linalg.slogdet(matrix)[1], "logdet is not that of the Jacobian")
-        back, inverse_logdet = bijection.inverse(y, context)
-    close(flat(back), flat(x), "the inverse does not give back the input")
-    close(inverse_logdet, -logdet, "the inverse's logdet is not the opposite of the forward one")
+
+def _reversed(batch: tf.Tensor | None) -> tf.Tensor | None:
+    return None if batch is None else batch[::-1]
 
 
 def _shapes(value: Value) -> Shapes:

@@ -1,31 +1,34 @@
-"""The check that a user's own code passes before it is trained or evaluated.
+"""The automatic check that a user's own layers pass before they are trained or evaluated.
 
-A twin of the model is initialised on a few images, while the inputs of each of the user's layers are noted.
-Each layer is then run alone on those inputs, innermost first, with its weights perturbed, since a layer at
-its initial identity passes anything. `claims` holds what a layer must satisfy.
+A second copy of the model is initialised on a few images, and walked from data to latent to find the inputs
+of the user's layers. Each layer is then checked on those inputs with its weights perturbed, because a layer
+that starts as the identity passes any check. The checks are in `layer_checks` and `density_checks`.
 """
 
 import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from flows.backend import tf
-from flows.bijections.base import Bijection
-from flows.bijections.coupling import Elementwise
+from flows.bijections.base import Bijection, Chain, CompiledChain, Parallel
+from flows.bijections.coupling import Coupling, Elementwise
 from flows.bijections.jacobian import flat
 from flows.errors import FlowsError
-from flows.models import claims
-from flows.models.bound import build_forward
+from flows.models import layer_checks
+from flows.models.bound import Forward, build_forward, draw_noise
+from flows.models.density_checks import check_density
 from flows.models.graphs import ModelGraphs
-from flows.models.lifts import Lift
-from flows.models.probe import probe_images
+from flows.models.layer_checks import Overflow
+from flows.models.lifts import FlowLift, Lift
+from flows.models.parts import Parts
+from flows.models.probe import probe_inputs
 from flows.nn import scope
-from flows.nn.layout import bind
+from flows.nn.layout import bind, randomize
 from flows.nn.module import HOW_TO_DECLARE, Fault, Module, Parameter, naming_faults
 
 log = logging.getLogger("flows")
@@ -35,27 +38,25 @@ QUICK_JACOBIAN = 512  # values per image; a layer with more is first tried in a 
 LARGEST_JACOBIAN = 12_288  # 64 × 64 × 3, which takes 1.2 GB
 SMALL_SIDES = (6, 12, 8, 16)  # those that a layer is least likely to have hard-coded come first
 PERTURBATIONS = (1.0, 0.1, 0.0)  # the next is tried where the layer overflows
-METHODS = ("forward", "__call__", "context", "draw")
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    layer: Any
-    method: str
-    inputs: tuple[Any, ...]
-    named: dict[str, Any]
+class Case:
+    """One of the user's layers, and the inputs on which to check it."""
 
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        return *self.inputs, *self.named.values()
+    layer: Module
+    outer: Any
+    """What takes those inputs: the layer, or else the smallest layer around it whose inputs are known."""
+    inputs: tuple[Any, ...]
 
     @property
     def has_logdet(self) -> bool:
-        return self.is_bijection or (isinstance(self.layer, Lift) and self.method == "draw")
+        return isinstance(self.layer, Bijection | Lift) and isinstance(self.outer, Bijection | Lift)
 
     @property
-    def is_bijection(self) -> bool:
-        return isinstance(self.layer, Bijection) and self.method == "forward"
+    def suspect(self) -> Module:
+        """The layer that a fault is blamed on."""
+        return self.outer if _is_users(self.outer) else self.layer
 
 
 def check_model(model: ModelGraphs) -> None:
@@ -63,204 +64,254 @@ def check_model(model: ModelGraphs) -> None:
     stored = {parameter: parameter.stored for parameter in model.parts.parameters().values()}
     try:
         with tf.device("CPU"):
-            _check(model)
+            _check_layers(model)
+            if _is_users(model.parts.base):
+                _check_base(model.parts)
     except FlowsError as error:
         raise FlowsError(f"{error}. If you are sure that it is right, pass --no-check") from None
-    finally:  # a constructor may hand out the same layers to the twin
+    finally:  # a constructor may hand out the same layers to the copy
         for parameter, value in stored.items():
             parameter.stored = value
 
 
-def _check(model: ModelGraphs) -> None:
-    small = functools.cache(lambda: _on_small_images(model))
-    passed_small = functools.cache(lambda: _verdicts((small() or (None, []))[1]))
-    size_matters = any(isinstance(layer, Bijection | Lift) for layer in _users_layers(model))
-    twin, calls = (None if size_matters else small()) or _initialized(model, model.shape)
-    with naming_faults(twin.parts):
-        for call in calls:
-            _on_perturbed(call, _check_alone)
-            if not call.has_logdet:
+def _check_layers(model: ModelGraphs) -> None:
+    small = functools.cache(lambda: _small_copy(model))
+    faults_when_small = functools.cache(lambda: _logdet_faults((small() or (None, []))[1]))
+    size_matters = any(isinstance(layer, Bijection | Lift) for layer in _users_layers(model.parts))
+    copy, cases = (None if size_matters else small()) or _initialized_copy(model, model.shape)
+    with naming_faults(copy.parts):
+        for case in cases:
+            _run_perturbed(case, _check_without_jacobian)
+            if not case.has_logdet:
                 continue
-            if call.layer is twin.parts.dequant_flow:
-                _on_perturbed(call, lambda call: claims.inside_unit_cube(call.layer, *call.arguments))
-            size = flat(call.inputs[0]).shape[1]
-            if size > QUICK_JACOBIAN and (verdict := passed_small().get(type(call.layer))) is not None:
-                if verdict is True:
+            if case.outer is copy.parts.dequant_flow:
+                _run_perturbed(case, _check_dequantizer)
+            size, kind = flat(case.inputs[0]).shape[1], type(case.layer)
+            if size > QUICK_JACOBIAN and kind in faults_when_small():
+                if not (problem := faults_when_small()[kind]):
                     continue
                 if size > LARGEST_JACOBIAN:  # otherwise the real size decides: it may be made for that alone
-                    raise Fault(call.layer, f"{verdict}, on small images")
+                    raise Fault(case.suspect, f"{problem}, on small images")
             if size <= LARGEST_JACOBIAN:
-                _on_perturbed(call, _check_logdet)
+                _run_perturbed(case, _check_with_jacobian)
             else:
-                name = type(call.layer).__name__
-                log.warning(
-                    "%s is too large for its log-determinant to be checked, and has no small form", name
-                )
-        if _is_users(model.parts.base):
-            claims.normalised(model.parts.base, model.parts.latent_shape)
-    if twin.parts.exact:
-        _check_exact(twin)
+                message = "%s is too large for its log-determinant to be checked, and has no small form"
+                log.warning(message, kind.__name__)
+    if copy.parts.exact:
+        _check_exact(copy)
 
 
-def _on_small_images(model: ModelGraphs) -> tuple[ModelGraphs, list[Call]] | None:
+def _logdet_faults(cases: list[Case]) -> dict[type, str | None]:
+    """For each class of layer, what is wrong with its log-determinant, or None."""
+    faults: dict[type, str | None] = {}
+    for case in cases:
+        if case.has_logdet and not faults.setdefault(type(case.layer), None):
+            try:
+                _run_perturbed(case, _check_with_jacobian)
+            except Fault as fault:
+                faults[type(case.layer)] = fault.problem
+    return faults
+
+
+# What is checked
+
+
+def _check_without_jacobian(layer: Any, x: Any, *rest: Any) -> None:
+    if isinstance(layer, Elementwise):
+        layer_checks.check_elementwise(layer, x)
+        return
+    layer_checks.check_batch_independence(layer, functools.partial(_run, layer), (x, *rest))
+    if isinstance(layer, Bijection):
+        with contextlib.suppress(NotImplementedError):  # a flow that only scores needs no inverse
+            layer_checks.check_inverse(layer, x, *rest)
+
+
+def _check_with_jacobian(layer: Any, x: Any, given: Any) -> None:
+    if isinstance(layer, Lift):
+        layer_checks.check_log_q(layer, x, layer.context(given))
+    else:
+        layer_checks.check_log_determinant(layer, x, given)
+
+
+def _check_dequantizer(lift: Lift, noise: tf.Tensor, image: tf.Tensor) -> None:
+    layer_checks.check_unit_cube(lift, noise, lift.context(image))
+
+
+def _check_exact(copy: ModelGraphs) -> None:
+    first, second = (_forward(copy, seed=seed).log_weight.numpy() for seed in (0, 1))
+    if not np.allclose(first, second, rtol=2e-6, atol=1e-4 * copy.dims**0.5):
+        raise FlowsError(
+            f"the model says exact=True, but two draws for one image give log w = {first[0]:.5g} and "
+            f"{second[0]:.5g}"
+        )
+
+
+def _check_base(parts: Parts) -> None:
+    """With each parameter moved by a half, first one way and then the other."""
+    base = parts.base
+    randomize(base, 0, tf.float32)
+    start = np.concatenate([[], *(np.ravel(parameter.value) for parameter in base.parameters().values())])
+    move = np.random.default_rng(0).choice([-0.5, 0.5], base.size)
+    for direction in (move, -move) if base.size else (move,):
+        for size in PERTURBATIONS:
+            weights = tf.constant(start + size * direction, tf.float32)
+            with naming_faults(parts), bind(base, weights), contextlib.suppress(Overflow):
+                check_density(parts)
+                break
+        else:
+            log.warning("%s is not finite anywhere, so it is unchecked", type(base).__name__)
+
+
+def _run_perturbed(case: Case, check: Callable[..., None]) -> None:
+    """Run `check(case.outer, *case.inputs)` on perturbed weights, in float64 if the layer can."""
+
+    def attempt(dtype: tf.DType) -> None:
+        inputs = tf.nest.map_structure(lambda x: x if x is None else tf.cast(x, dtype), case.inputs)
+        for size in PERTURBATIONS:
+            weights = tf.constant(_perturbed_weights(case, size), dtype)
+            with bind(case.outer, weights), scope.using(plain=True), contextlib.suppress(Overflow):
+                return check(case.outer, *inputs)
+        name = type(case.layer).__name__
+        log.warning("%s overflows on the images of the check, so it is partly unchecked", name)
+
+    try:
+        try:
+            attempt(tf.float64)
+        except (tf.errors.OpError, TypeError, ValueError):
+            attempt(tf.float32)
+    except Fault as fault:
+        raise Fault(case.suspect if fault.layer is case.outer else fault.layer, fault.problem) from None
+
+
+def _perturbed_weights(case: Case, size: float) -> np.ndarray:
+    """The layer's weights move by 0.2, or in a large matrix by as much as moves each output by about a half.
+
+    Those of the layers around it move a tenth as far.
+    """
+    rng, pieces, own = np.random.default_rng(0), [np.zeros(0)], set(case.layer.parameters().values())
+    for parameter in case.outer.parameters().values():
+        deviation = min(0.2, 0.5 / np.sqrt(np.prod(parameter.shape[:-1]))) * (1 if parameter in own else 0.1)
+        pieces.append(np.ravel(parameter.value) + size * deviation * rng.standard_normal(parameter.size))
+    return np.concatenate(pieces)
+
+
+# Finding the user's layers and their inputs
+
+
+def _small_copy(model: ModelGraphs) -> tuple[ModelGraphs, list[Case]] | None:
     for side in (side for side in SMALL_SIDES if side**2 < model.shape[0] * model.shape[1]):
         with contextlib.suppress(Exception):  # not made for this size; a real fault shows again at its own
-            return _initialized(model, (side, side, model.shape[2]))
+            return _initialized_copy(model, (side, side, model.shape[2]))
     return None
 
 
-def _verdicts(calls: list[Call]) -> dict[type, bool | str]:
-    """For each class of layer: True, or what is wrong with its log-determinant."""
-    verdicts: dict[type, bool | str] = {}
-    for call in calls:
-        if call.has_logdet and verdicts.setdefault(type(call.layer), True) is True:
-            try:
-                _on_perturbed(call, _check_logdet)
-            except Fault as fault:
-                verdicts[type(call.layer)] = fault.problem
-    return verdicts
+def _initialized_copy(model: ModelGraphs, shape: Any) -> tuple[ModelGraphs, list[Case]]:
+    """A copy for images of `shape`, and a case for each distinct layer of the user's and shape of input."""
+    copy = ModelGraphs(model.spec.resized(shape), model.code)
+    cases: list[Case] = []
+
+    def note_elementwise(layer: Any, x: Any) -> None:
+        if isinstance(layer, Elementwise) and _is_users(layer):
+            cases.append(Case(layer, layer, (x,)))
+
+    with naming_faults(copy.parts):
+        _check_weights_are_registered(copy.parts)
+        with tf.GradientTape() as tape, scope.using(observer=note_elementwise):
+            forward = _forward(copy, init=True)
+        for variable in tape.watched_variables():
+            raise FlowsError(f"a layer reads the variable {variable.name}. {HOW_TO_DECLARE}")
+        for part, inputs in _inputs_of_parts(copy, forward):
+            if any(not isinstance(layer, Elementwise) for layer in _users_layers(part)):
+                _visit(part, inputs, cases)
+    distinct: dict[Any, Case] = {}
+    for case in cases:
+        shapes = [getattr(item, "shape", None) for item in tf.nest.flatten(case.inputs)]
+        distinct.setdefault((_fingerprint(case.layer), str(shapes)), case)
+    return copy, list(distinct.values())
 
 
-def _initialized(model: ModelGraphs, shape: Any) -> tuple[ModelGraphs, list[Call]]:
-    """A twin for images of `shape`, and a call to each distinct layer of the user's, innermost first."""
-    twin = ModelGraphs(dataclasses.replace(model.spec, shape=shape), model.code)
-    own = _users_layers(twin)
-    with naming_faults(twin.parts):
-        known = {id(member) for _, member in twin.parts.walk()}
-        for holder in [*own, twin.parts.base]:
-            _refuse_strangers(holder, known)
-        calls: dict[Any, Call] = {}
-        if own:
-            with _noting(own, calls):
-                _forward(twin, init=True)
-    return twin, list(calls.values())
+def _arguments(copy: ModelGraphs) -> dict[str, Any]:
+    """Those of `build_forward`, for smooth images and noisy ones in turn."""
+    x, condition = probe_inputs(copy, IMAGES)
+    x[1::2] = copy.space.spread(np.random.default_rng(0).random(x[1::2].shape))
+    return copy.arguments(x, condition, tf.float32)
 
 
-def _forward(twin: ModelGraphs, **options: Any) -> tf.Tensor:
-    levels = probe_images(twin.shape, twin.levels, IMAGES)
-    levels[1::2] = np.random.default_rng(0).integers(twin.levels, size=levels[1::2].shape)
-    labels = np.arange(IMAGES) % (twin.spec.classes or 1)
-    return build_forward(**twin.arguments(levels, labels, tf.float32), **options).log_weight
+def _forward(copy: ModelGraphs, **options: Any) -> Forward:
+    return build_forward(**_arguments(copy), **options)
 
 
-def _users_layers(model: ModelGraphs) -> list[Module]:
-    return [member for _, member in model.parts.walk() if isinstance(member, Module) and _is_users(member)]
+def _inputs_of_parts(copy: ModelGraphs, forward: Forward) -> list[tuple[Module, tuple[Any, ...]]]:
+    parts, arguments = copy.parts, _arguments(copy)
+    noise = [*map(tf.constant, draw_noise(copy.noise_shapes, 0, "init", [(n, 0) for n in range(IMAGES)]))]
+    p = tf.cast(parts.preprocess.forward(forward.dequantized)[0], tf.float32)
+    found: list[tuple[Module, tuple[Any, ...]]] = []
+    if copy.space.is_dequantized:
+        image = tf.cast(arguments["x"], tf.float32) / copy.levels - 0.5
+        found += [(parts.dequant_flow, (noise[0], image)), (parts.preprocess, (forward.dequantized, None))]
+    if parts.posterior_flow:
+        found.append((parts.posterior_flow, (noise[-1], p)))
+        p = tf.concat([p, forward.augmented], -1)
+    return [*found, (parts.flow, (p, arguments["condition"]))]
+
+
+def _visit(layer: Any, inputs: tuple[Any, ...], cases: list[Case]) -> Any:
+    """Add the cases of the user's layers in `layer`, and return its output for `inputs`."""
+    (x, *rest), kind = inputs, type(layer)
+    if kind in (Chain, CompiledChain):
+        for part in layer.parts:
+            x = _visit(part, (x, *rest), cases)
+        return x
+    if kind is Parallel:
+        return [_visit(part, (item, *rest), cases) for part, item in zip(layer.parts, x, strict=True)]
+    if kind is FlowLift:
+        return tf.sigmoid(_visit(layer.flow, (x, _visit(layer.network, tuple(rest), cases)), cases))
+    if kind is Coupling:
+        return [x[0], layer.elementwise.forward(x[1], _visit(layer.network, (x[0], *rest), cases))[0]]
+    cases += [Case(own, layer, inputs) for own in _users_layers(layer) if not isinstance(own, Elementwise)]
+    result = _run(layer, *inputs)
+    return result[0] if isinstance(layer, Bijection | Lift) else result
+
+
+def _run(layer: Any, *inputs: Any) -> Any:
+    """A lift's inputs are its noise and the image."""
+    if isinstance(layer, Lift):
+        return layer.draw(inputs[0], layer.context(inputs[1]))
+    return layer.forward(*inputs) if isinstance(layer, Bijection) else layer(*inputs)
+
+
+def _users_layers(root: Module) -> list[Module]:
+    members = [root, *(member for _, member in root.walk())]
+    return [member for member in members if isinstance(member, Module) and _is_users(member)]
 
 
 def _is_users(layer: object) -> bool:
     return type(layer).__module__.partition(".")[0] != "flows"
 
 
-def _refuse_strangers(layer: Any, known: set[int]) -> None:
-    """Refuse weights that `layer` holds and the model does not know."""
-    for name, value in vars(layer).items():
-        for item in [value] if isinstance(value, tf.Module) else _items(value):
-            keras = any("keras" in kind.__module__.split(".")[0] for kind in type(item).__mro__)
-            if isinstance(item, tf.Variable | tf.Module) or (keras and hasattr(item, "trainable")):
-                raise Fault(layer, f"self.{name} holds a {type(item).__name__}. {HOW_TO_DECLARE}")
-            if isinstance(item, Module | Parameter) and item.size and id(item) not in known:
-                raise Fault(layer, f"self.{name} was not registered. {HOW_TO_DECLARE}")
-
-
-def _items(value: Any) -> list[Any]:
-    if not isinstance(value, dict | list | tuple):
-        return [value]
-    return [
-        item for inner in (value.values() if isinstance(value, dict) else value) for item in _items(inner)
-    ]
-
-
-@contextlib.contextmanager
-def _noting(layers: list[Module], calls: dict[Any, Call]) -> Iterator[None]:
-    """Fill `calls` as the `layers` return, and refuse one that reads a variable."""
-    ours = set(map(id, layers))
-
-    def noting(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(layer: Any, *inputs: Any, **named: Any) -> Any:
-            with tf.GradientTape() as tape:
-                result = original(layer, *inputs, **named)
-            for variable in tape.watched_variables():
-                raise Fault(layer, f"it reads the variable {variable.name}. {HOW_TO_DECLARE}")
-            if id(layer) in ours:
-                shapes = [getattr(item, "shape", None) for item in _items(inputs)]
-                calls.setdefault((_likeness(layer), method, str(shapes)), Call(layer, method, inputs, named))
-            return result
-
-        return call
-
-    with contextlib.ExitStack() as undo:
-        kinds = set(map(type, layers))
-        methods = [(k, name, getattr(k, name)) for k in kinds for name in METHODS if name in dir(k)]
-        for kind, name, original in methods:
-            undo.callback(
-                *((setattr, kind, name, vars(kind)[name]) if name in vars(kind) else (delattr, kind, name))
-            )
-            setattr(kind, name, noting(name, original))
-        yield
-
-
-def _likeness(layer: Module) -> Any:
+def _fingerprint(layer: Module) -> str:
     """Equal for layers of one class, structure and constants. Functions that they hold are not compared."""
     members = [layer, *(member for _, member in layer.walk())]
     constants = (bool, int, float, str, np.ndarray)
-    return repr([(type(m), [v for v in _items(vars(m)) if isinstance(v, constants)]) for m in members])
+    return repr([(type(m), [v for v in _leaves(vars(m)) if isinstance(v, constants)]) for m in members])
 
 
-def _on_perturbed(call: Call, check: Callable[[Call], bool]) -> None:
-    """Run `check`, which says whether its numbers were finite, in float64 if the layer can."""
-
-    def attempt(dtype: tf.DType) -> None:
-        def cast(item: Any) -> Any:
-            return tf.cast(item, dtype) if tf.is_tensor(item) and item.dtype.is_floating else item
-
-        inputs, named = tf.nest.map_structure(cast, (call.inputs, call.named))
-        for size in PERTURBATIONS:
-            with bind(call.layer, tf.constant(_perturbed(call.layer, size), dtype)), scope.using(plain=True):
-                if check(Call(call.layer, call.method, inputs, named)):
-                    return
-        log.warning(
-            "%s overflows on the images of the check, so it is partly unchecked", type(call.layer).__name__
-        )
-
-    try:
-        attempt(tf.float64)
-    except (tf.errors.OpError, TypeError, ValueError):
-        attempt(tf.float32)
+def _check_weights_are_registered(parts: Parts) -> None:
+    """Refuse weights that a layer holds but the model does not know: they would not be trained or saved."""
+    known = {id(member) for _, member in parts.walk()}
+    for layer in _users_layers(parts):
+        for name, value in vars(layer).items():
+            for item in [value] if isinstance(value, tf.Module) else _leaves(value):
+                is_keras = any("keras" in kind.__module__.split(".")[0] for kind in type(item).__mro__)
+                if isinstance(item, tf.Variable | tf.Module) or (is_keras and hasattr(item, "trainable")):
+                    raise Fault(layer, f"self.{name} holds a {type(item).__name__}. {HOW_TO_DECLARE}")
+                if isinstance(item, Module | Parameter) and item.size and id(item) not in known:
+                    raise Fault(layer, f"self.{name} was not registered. {HOW_TO_DECLARE}")
 
 
-def _perturbed(layer: Module, size: float) -> np.ndarray:
-    """Its weights, moved by 0.2, or in a large matrix by as much as moves each output by about a half."""
-    rng, pieces = np.random.default_rng(0), [np.zeros(0)]
-    for parameter in layer.parameters().values():
-        deviation = min(0.2, 0.5 / np.sqrt(np.prod(parameter.shape[:-1])))
-        pieces.append(np.ravel(parameter.value) + size * deviation * rng.standard_normal(parameter.size))
-    return np.concatenate(pieces)
-
-
-def _check_alone(call: Call) -> bool:
-    """The claims that cost a few passes, at any size."""
-    layer = call.layer
-    if isinstance(layer, Elementwise):
-        return claims.elementwise(layer, call.inputs[0])
-    if not claims.images_apart(
-        layer, functools.partial(getattr(layer, call.method), **call.named), call.inputs
-    ):
-        return False
-    if call.is_bijection:
-        return claims.invertible(layer, *call.arguments)
-    return True
-
-
-def _check_logdet(call: Call) -> bool:
-    claim = claims.log_determinant if call.is_bijection else claims.log_q
-    return claim(call.layer, *call.arguments)
-
-
-def _check_exact(twin: ModelGraphs) -> None:
-    _forward(twin, init=True)
-    first, second = (_forward(twin, seed=seed).numpy() for seed in (0, 1))
-    if not np.allclose(first, second, rtol=2e-6, atol=1e-4 * twin.dims**0.5):
-        raise FlowsError(
-            f"the model says exact=True, but two draws for one image give log w = {first[0]:.5g} and "
-            f"{second[0]:.5g}"
-        )
+def _leaves(value: Any) -> list[Any]:
+    if not isinstance(value, dict | list | tuple):
+        return [value]
+    return [
+        leaf for inner in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(inner)
+    ]
