@@ -211,7 +211,7 @@ def _initialized_copy(model: ModelGraphs, shape: Any) -> tuple[ModelGraphs, list
     cases: list[Case] = []
 
     def note_elementwise(layer: Any, x: Any) -> None:
-        if isinstance(layer, Elementwise) and _is_users(layer):
+        if isinstance(layer, Elementwise) and _is_users(layer) and tf.is_tensor(x):  # its input, not its result
             cases.append(Case(layer, layer, (x,)))
 
     with naming_faults(copy.parts):

@@ -16,22 +16,22 @@ from flows.nn import scope
 def first_non_finite(
     model: ModelGraphs,
     weights: tf.Tensor,
-    levels: np.ndarray,
-    labels: np.ndarray,
+    x: np.ndarray,
+    conditions: np.ndarray,
     seed: seeds.Seed,
     step: int,
     positions: Any,
 ) -> str | None:
     """The first layer whose output is not finite; failing that, the last parameter whose gradient is not."""
-    for image, label, position in zip(levels, labels, positions, strict=True):
+    for image, condition, position in zip(x, conditions, positions, strict=True):
         keys, noise = training_noise(model.noise_shapes, seed, step, [position])
         with (
             tf.GradientTape() as tape,
-            _watching(model) as found,
+            _non_finite_layers(model) as found,
             scope.using(dropout_keys=tf.constant(keys)),
         ):
             tape.watch(weights)
-            forward = model.forward(weights, image[None], noise, label[None])
+            forward = model.forward(weights, image[None], noise, condition[None])
         if found:
             return found[0]
         for name, term in forward.terms._asdict().items():
@@ -49,16 +49,16 @@ def why_not_finite(model: ModelGraphs, weights: tf.Tensor) -> str:
     for path, values in model.layout.unpack(weights.numpy()).items():
         if not np.isfinite(values).all():
             return f"{path} holds NaN or infinity; use a checkpoint from before the run diverged"
-    with _watching(model) as found:
-        levels = model.generate(weights, tf.zeros([1, model.latent_size]))
-    if found or np.min(levels) < 0:
+    with _non_finite_layers(model) as found:
+        values = model.generate(weights, tf.zeros([1, model.latent_size]), model.conditioning.examples(1))
+    if found or model.space.failed(values).any():
         where = found[0] if found else "the flow"
         return f"{where} is singular or overflows even for a latent of zeros; use an earlier checkpoint"
     return "the flow overflows; try a lower --temperature or --guidance, or an earlier checkpoint"
 
 
 @contextlib.contextmanager
-def _watching(model: ModelGraphs) -> Iterator[list[str]]:
+def _non_finite_layers(model: ModelGraphs) -> Iterator[list[str]]:
     """The paths of the layers whose outputs are not finite, in the order in which the block meets them."""
     paths, found = {member: path for path, member in model.parts.walk()}, list[str]()
 

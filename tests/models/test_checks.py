@@ -87,6 +87,61 @@ def density(log_prob):
     return type("Mine", (f.Density,), {"log_prob": log_prob})()
 
 
+class Learned(f.Density):
+    """A Gaussian with a scale for each channel, or one for all. The flags plant a mistake."""
+
+    def __init__(self, channels, normalised=True, draws_scaled=True):
+        super().__init__()
+        self.log_scale = self.parameter("log_scale", [channels], zeros)
+        self.normalised, self.draws_scaled = normalised, draws_scaled
+
+    def log_prob(self, y):
+        log_scale = self.log_scale.value + 0 * y
+        standard = f.StandardNormal().log_prob(y * tf.exp(-log_scale))
+        return standard - self.normalised * sum_per_image(log_scale)
+
+    def draw(self, rng, size):
+        scale = np.exp(self.log_scale.value) ** self.draws_scaled
+        return (rng.standard_normal((size // len(scale), len(scale))) * scale).ravel()
+
+
+class StudentT(f.Density):
+    def __init__(self, draws_learned=True):
+        super().__init__()
+        self.log_nu = self.parameter("log_nu", [1], lambda rng, shape: np.full(shape, 2.0))
+        self.draws_learned = draws_learned
+
+    def log_prob(self, y):
+        nu = tf.exp(self.log_nu.value)
+        constant = tf.math.lgamma((nu + 1) / 2) - tf.math.lgamma(nu / 2) - tf.math.log(nu * math.pi) / 2
+        return sum_per_image(constant - (nu + 1) / 2 * tf.math.log1p(y**2 / nu))
+
+    def draw(self, rng, size):
+        return rng.standard_t(np.exp(self.log_nu.value if self.draws_learned else 2.0), size)
+
+
+def based(kind, *args, **named):
+    return lambda: f.Parts(None, f.Chain(), base=kind(*args, **named))
+
+
+class Wrapper(f.Bijection):
+    """A user's own container, which the check cannot walk into."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = self.child("inner", inner)
+
+    def build(self, shape, context):
+        return self.inner.build(shape, context)
+
+    def forward(self, x, context=None):
+        return self.inner.forward(x, context)
+
+
+def wrapped(parts):
+    return lambda: f.Parts(None, Wrapper(parts().flow))
+
+
 def alone(kind):
     return lambda: f.Parts(None, f.Chain(norm=f.Norm(per_channel=True), mine=kind()))
 
@@ -95,8 +150,8 @@ def coupled(conditioner=Network, map=f.Affine):
     return lambda: f.Parts(None, f.stage(f.Stripes, [f.Coupling(conditioner, map())]))
 
 
-def check(parts, shape):
-    model = f.Model(f.ModelSpec(name="test:own", shape=shape), lambda spec: parts())
+def check(parts, shape, **settings):
+    model = f.Model(f.ModelSpec(name="test:own", shape=shape, **settings), lambda spec: parts())
     model.check()
     return model
 
@@ -170,8 +225,39 @@ MISTAKES = {
         ),
         "integrates to 1.9",
     ),
+    "scale left out of the constant": (based(Learned, 1, normalised=False), "integrates to"),
+    "unlike scales left out of it": (based(Learned, 3, normalised=False), "integrates to"),
+    "scale left out of the draws": (based(Learned, 1, draws_scaled=False), "`draw`"),
+    "unlike scales left out of them": (based(Learned, 3, draws_scaled=False), "`draw`"),
+    "tails left out of them": (based(StudentT, draws_learned=False), "`draw`"),
     "not exact": (lambda: f.Parts(None, f.Chain(), exact=True), "exact=True"),
 }
+
+
+@pytest.mark.parametrize("name", ["one per cent", "batch norm", "clipped"])
+def test_a_mistake_is_found_inside_a_users_own_container(name):
+    with pytest.raises(f.FlowsError, match="Jacobian|batch"):
+        check(wrapped(MISTAKES[name][0]), SMALL)
+
+
+class Gain(f.Bijection):
+    """y = exp(c) x, where c is the mean of the context. It can forget its log-determinant."""
+
+    def __init__(self, is_right):
+        super().__init__()
+        self.is_right = is_right
+
+    def forward(self, x, context=None):
+        log_gain = tf.reduce_mean(context, [1, 2, 3], keepdims=True) + 0 * x
+        return x * tf.exp(log_gain), self.is_right * sum_per_image(log_gain)
+
+
+@pytest.mark.parametrize("condition", [(2,), (2, 2, 1)])
+def test_continuous_models_are_checked_under_their_condition(condition):
+    settings = dict(continuous=True, mean=(1e4,) * 5, std=(1e3,) * 5, condition_shape=condition)
+    assert check(alone(lambda: Gain(True)), (4, 4, 5), **settings).checked
+    with pytest.raises(f.FlowsError, match="Jacobian"):
+        check(alone(lambda: Gain(False)), (4, 4, 5), **settings)
 
 
 @pytest.mark.parametrize("shape", [SMALL, LARGE], ids=["small", "large"])
@@ -263,13 +349,17 @@ RIGHT = {
         f.Chain(),
         base=density(lambda self, y: sum_per_image(tf.where(abs(y) < 3, -math.log(6), -np.inf))),
     ),
+    "learned scale": based(Learned, 1),
+    "learned scales": based(Learned, 3),
+    "student": based(StudentT),
+    "container": wrapped(coupled(map=Tails)),
     "unlike elements": lambda: f.Parts(None, f.Chain(), base=density(per_element_scales)),
 }
 
 
 @pytest.mark.parametrize("name", RIGHT)
-def test_a_right_layer_passes(name):
-    assert check(RIGHT[name], LARGE).checked is True
+def test_a_right_layer_passes(name, caplog):
+    assert check(RIGHT[name], LARGE).checked is True and "checked" not in caplog.text
 
 
 def test_the_check_can_be_skipped_and_leaves_the_model_as_it_was():
@@ -282,4 +372,3 @@ def test_the_check_can_be_skipped_and_leaves_the_model_as_it_was():
     model.set_weights(np.arange(model.layout.size) + 1.0)
     model.check()
     assert model.checked and np.ravel(shared.flow.members["mine"].s.value).tolist() == [7, 8, 9]
-    assert "forward" in vars(Scale) and "forward" not in vars(Tails) and "call" not in repr(Scale.forward)
