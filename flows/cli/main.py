@@ -56,8 +56,8 @@ def _usage() -> str:
 
 
 def _check_paths(command: Any) -> None:
-    """Skipped under mpiexec, where only rank 0 may see the files. The work itself checks them again."""
-    launch = find_launch()
+    """Ranks skip this, because the files may be on rank 0's host alone. Their work checks them itself."""
+    launch = find_launch() if hasattr(command, "cluster") else None
     if hasattr(command, "check_paths") and (launch is None or launch.size == 1):
         logging.disable(logging.WARNING)  # or its notes and warnings would be printed twice
         try:

@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -36,7 +35,7 @@ def make_grid(images: np.ndarray, columns: int | None = None, gap: int = GAP) ->
 
 
 def encode_png(image: np.ndarray, kind: str | None = None) -> bytes:
-    """A lossless PNG of a uint8 `image` [H, W, C], made `visible`, and marked as our output of a `kind`."""
+    """A lossless PNG of a uint8 `image` [H, W, C], made `visible`. `kind` is for the overwrite rule."""
     image = visible(image)
     encoded, buffer = cv2.imencode(".png", np.ascontiguousarray(image[..., PNG_CHANNELS[image.shape[-1]]]))
     if not encoded:
@@ -50,28 +49,7 @@ def write_grid(path: PathLike, images: np.ndarray, columns: int | None = None, k
         partial.write_bytes(encode_png(make_grid(images, columns), kind))
 
 
-def is_marked(path: Path, kind: str = "images") -> bool:
-    """Whether we wrote this PNG as an output of this kind. An editor that saves it again moves the mark."""
-    with path.open("rb") as file:
-        return file.read(_HEADER + len(_mark(kind)))[_HEADER:] == _mark(kind)
-
-
-def is_unmarked_grid(path: Path, shape: tuple[int, ...]) -> bool:
-    """Whether this is a grid of images of `shape` as release 0.1.0 wrote them: bare, with white gaps."""
-    with path.open("rb") as file:
-        head = file.read(_HEADER + 8)
-    width, height = (int.from_bytes(head[at : at + 4]) for at in (16, 20))
-    down, across = shape[0] + GAP, shape[1] + GAP
-    if head[-4:] != b"IDAT" or (height + GAP) % down or (width + GAP) % across or height * width > 2**28:
-        return False
-    grid = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-    if grid is None or grid.dtype != np.uint8 or grid.size != height * width * shape[2]:
-        return False
-    gaps = (np.arange(height) % down >= shape[0])[:, None] | (np.arange(width) % across >= shape[1])
-    return bool(gaps.any() and (grid[gaps] == 255).all() and (grid[: shape[0], : shape[1]] != 255).any())
-
-
 def _mark(kind: str) -> bytes:
-    """A text chunk, which stands right after the header."""
+    """A text chunk that names the kind. `flows.gate` looks for it right after the header."""
     chunk = f"tEXtflowbits\0{kind}".encode()
     return (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)

@@ -1,51 +1,158 @@
-"""Where images surprise a model: the bits that each of their values costs."""
+"""Heat maps: the bits that each pixel of an image costs, as numbers or as a picture with a colour bar."""
 
 import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.font_manager import findfont
+from PIL import Image, ImageDraw, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
-from flows.data.store import ImageSet
 from flows.errors import FlowsError
-from flows.gate import Output, guard
+from flows.files import atomic
+from flows.meter import Meter
 from flows.models.model import Model
-from flows.using.grids import is_marked, write_grid
-from flows.using.inputs import chunks, first_rows
-from flows.using.outputs import MAX_GRID_PIXELS, check_array, write_array
+from flows.using.inputs import Conditions, NamedImages, chunks
+from flows.using.outputs import MAX_GRID_PIXELS, atomic_folder, check_output, output_format, write_array
 
-SHOWN = 32
-VALUES_AT_ONCE = 2**22
+VALUES_AT_ONCE = 2**20
+SMALLEST_SIDE = 96  # in the picture; the pixels of a smaller image are drawn as squares
+PALETTE = matplotlib.colormaps["inferno"](np.arange(256), bytes=True)[:, :3]
+
+
+class Score(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    bpd: float
+
+
+class Panel(NamedTuple):
+    """An image and its map."""
+
+    score: Score
+    image: np.ndarray
+    shades: np.ndarray
+    """uint8 [H, W]: each pixel's mean cost, from 0 bits to the cost of a uniform guess."""
 
 
 def write_heatmap(
-    model: Model, images: ImageSet, path: Path, limit: int | None, label: int | None, overwrite: bool
-) -> str:
-    """Write a .png of each image beside its map, or the bits themselves as .npy. Returns a line about it."""
+    model: Model, images: NamedImages, conditions: Conditions, path: Path, overwrite: bool
+) -> list[Score]:
+    """Write the bits as a .npy array, or each image beside its map in one .png or in a folder of them."""
     model.require_factors("a heat map")
-    is_picture = path.suffix.lower() == ".png"
-    most = max(1, MAX_GRID_PIXELS // (2 * math.prod(model.shape[:2])))
-    images = first_rows(images, limit or (min(SHOWN, most) if is_picture else None))
-    shape, inputs = (len(images), *model.shape), [model.source and model.source.path, images.path]
-    bits = (
-        model.bits_per_pixel(images.read(rows), label, "8bit")
-        for rows in chunks(len(images), max(1, VALUES_AT_ONCE // model.dims))
-    )
-    if not is_picture:
-        check_array(path, "bits", 4 * math.prod(shape), inputs, overwrite)
-        write_array(path, "bits", bits, shape, np.float32)
-        return f"wrote the bits of {len(images)} images to {path}"
-
-    if len(images) > most:
+    form, most_bits = output_format(path), round(math.log2(model.levels))
+    shapes = images.shapes()
+    if form == "array" and len(set(shapes)) > 1:
+        raise FlowsError(f"--out {path}: these images differ in size, so give a .png file or a folder")
+    pixels = [2 * height * width * _zoom((height, width)) ** 2 for height, width, _ in shapes]
+    if form == "grid" and len(pixels) > 1 and sum(pixels) > MAX_GRID_PIXELS:
         raise FlowsError(
-            f"a .png holds at most {most:,} of these images: lower --limit, or write a .npy file"
+            f"these {len(pixels):,} images do not fit one .png: lower --limit, or give --out a folder"
         )
-    guard([Output("--out", path, lambda path: is_marked(path, "bits"))], inputs, overwrite)
-    costs, top = np.concatenate([chunk.mean(-1) for chunk in bits]), math.log2(model.levels)
-    maps = matplotlib.colormaps["inferno"](costs / top, bytes=True)[..., :3]
-    pixels = images.read(range(len(images)))
-    pictures = (
-        pixels if model.shape[2] == 3 else pixels.mean(-1, keepdims=True).astype(np.uint8).repeat(3, -1)
-    )
-    write_grid(path, np.concatenate([pictures, maps], 2), math.ceil(math.sqrt(len(images) / 2)), "bits")
-    return f"wrote {len(images)} maps to {path}: black is 0 bits a value, and pale yellow {top:g} or more"
+    inputs = [model.source and model.source.path, *images.paths, conditions.path]
+    check_output(path, "bits", inputs, overwrite, 4 * sum(map(math.prod, shapes)) if form == "array" else 0)
+    scores: list[Score] = []
+
+    def scored(name: str, image: np.ndarray, bands: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        total = 0.0
+        for band in bands:
+            total += band.sum(dtype=np.float64)
+            yield band
+        scores.append(Score(name, image.shape, total / image.size))
+
+    def panel(name: str, image: np.ndarray, bands: Iterable[np.ndarray]) -> Panel:
+        shades = [
+            np.minimum(band.mean(-1) * 256 / most_bits, 255).astype(np.uint8)
+            for band in scored(name, image, bands)
+        ]
+        return Panel(scores[-1], image, np.concatenate(shades))
+
+    costs = _costs(model, images, conditions, shapes)
+    if form == "array":
+        bands = (band for item in costs for band in scored(*item))
+        write_array(path, "bits", bands, (len(shapes), *shapes[0]), np.float32)
+    elif form == "grid":
+        with atomic(path) as partial:
+            _save(draw([panel(*item) for item in costs], most_bits), partial)
+    else:
+        with atomic_folder(path) as folder:
+            for number, item in enumerate(costs):
+                name = f"{number:0{len(str(len(shapes) - 1))}d}-{Path(item[0]).stem[:50]}.png"
+                _save(draw([panel(*item)], most_bits), folder / name.replace(" ", "-"))
+    return scores
+
+
+def _costs(
+    model: Model, images: NamedImages, conditions: Conditions, shapes: Sequence[tuple[int, ...]]
+) -> Iterator[tuple[str, np.ndarray, Iterable[np.ndarray]]]:
+    """Each image's name, pixels and bits. The bits of a large image come in bands of rows, to save memory."""
+    together = VALUES_AT_ONCE // math.prod(shapes[0]) if len(set(shapes)) == 1 else 1
+    with Meter(0, len(shapes), "images") as meter:
+        for positions in chunks(len(shapes), max(1, together)):
+            x, condition = images.read(positions), conditions.read(images.rows[positions])
+            if len(x) == 1:
+                bits = [model.bits_in_bands(x[0], condition)]
+            else:
+                bits = model.bits_per_pixel(x, pixel_range="8bit", condition=condition)[:, None]
+            yield from zip(map(images.name, positions), x, bits, strict=True)
+            meter.advance(len(x))
+
+
+def draw(panels: Sequence[Panel], most_bits: int) -> Image.Image:
+    """The panels in rows, each under its name and score, and a colour bar at the bottom."""
+    sizes = [
+        (2 * width * (zoom := _zoom((height, width))), height * zoom)
+        for height, width in (panel.shades.shape for panel in panels)
+    ]
+    row_width = max(*(w for w, _ in sizes), round(1.2 * math.sqrt(sum(w * h for w, h in sizes))))
+    em = max(12, row_width // 110)  # the size of the text, and of the gaps
+    corners, left, top, bottom = [], em, 0, 0
+    for width, height in sizes:
+        if left + width > em + row_width:
+            left, top = em, bottom
+        corners.append((left, top + 2 * em))
+        left, bottom = left + width + em, max(bottom, top + 2 * em + height)
+    right = max(22 * em, *(left + width for (left, _), (width, _) in zip(corners, sizes, strict=True)))
+
+    picture = Image.new("RGB", (right + em, bottom + 6 * em), "white")
+    pen, font = ImageDraw.Draw(picture), ImageFont.truetype(findfont("DejaVu Sans"), em)
+    for panel, (left, top), (width, height) in zip(panels, corners, sizes, strict=True):
+        for offset, half in enumerate(_halves(panel)):
+            shown = (
+                half if half.height == height else half.resize((width // 2, height), Image.Resampling.NEAREST)
+            )
+            picture.paste(shown, (left + offset * width // 2, top))
+        name, score = panel.score.name, f"{panel.score.bpd:.3f} bits/dim"
+        while len(name) > 1 and pen.textlength(f"{name}  {score}", font) > width:
+            name = "…" + name[2:]
+        pen.text((left, top - em // 3), name, "black", font, "ls")
+        pen.text((left + width, top - em // 3), score, "black", font, "rs")
+
+    length = 20 * em
+    picture.paste(Image.fromarray(PALETTE[None]).resize((length, em)), (em, bottom + em))
+    for bits in range(most_bits + 1):
+        label = f"{bits}+" if bits == most_bits else str(bits)
+        pen.text((em + length * bits // most_bits, bottom + 2 * em + em // 4), label, "black", font, "ma")
+    pen.text((em + length // 2, bottom + 4 * em), "bits per pixel and channel", "black", font, "ma")
+    return picture
+
+
+def _halves(panel: Panel) -> Iterator[Image.Image]:
+    image = panel.image
+    yield Image.fromarray(image if image.shape[-1] == 3 else image.mean(-1, np.float32).astype(np.uint8))
+    heat = Image.fromarray(panel.shades)
+    heat.putpalette(PALETTE.tobytes())
+    yield heat
+
+
+def _zoom(size: tuple[int, int]) -> int:
+    return math.ceil(SMALLEST_SIDE / max(size))
+
+
+def _save(picture: Image.Image, path: Path) -> None:
+    kind = PngInfo()
+    kind.add_text("flowbits", "bits")  # for `flows.gate`
+    picture.save(path, "PNG", pnginfo=kind, compress_level=1)

@@ -1,83 +1,74 @@
-"""Writing results: the gate before the work begins, and arrays and images in constant memory.
-
-A file of samples looks like a file of data. So each output carries a mark inside it, by which the gate tells
-an earlier output, which it may replace, from somebody's data.
-"""
+"""Writing arrays, images and folders whole or not at all, in constant memory."""
 
 import csv
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from flows.data.arrays import map_array, read_header
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike, atomic
-from flows.gate import Output, guard, guard_folder
-from flows.runs.layout import Run
-from flows.using.grids import PNG_CHANNELS, encode_png, is_marked, is_unmarked_grid, visible, write_grid
+from flows.gate import Output, guard, guard_folder, has_kind
+from flows.using.grids import PNG_CHANNELS, encode_png, visible, write_grid
+
+if TYPE_CHECKING:
+    from flows.models.spaces import Space
 
 MAX_GRID_PIXELS = 2**26
+EXPORT_DESCRIPTION = "assets.extra/flowbits.json"
+_EXPORT_FILES = (
+    rf"(saved_model|fingerprint)\.pb|variables(/variables\.[\w-]+)?|assets(\.extra)?|{EXPORT_DESCRIPTION}"
+)
 
 Inputs = Iterable[PathLike | None]
-Proof = Callable[[np.ndarray], bool]
-"""Whether an array with no mark, as release 0.1.0 wrote them, came from this very model."""
 
 
-def check_array(
-    path: Path, kind: str, size: int, inputs: Inputs, overwrite: bool, proof: Proof | None = None
-) -> None:
-    """Refuse a `path` that may not become an array of this `kind` and of `size` bytes."""
-
-    def is_earlier(path: Path) -> bool:
-        with path.open("rb") as file:
-            if _comment(kind) in file.read(256):
-                return True
-            file.seek(0)
-            header = read_header(file, path)
-            return bool(proof and header.dtype.kind in "uf" and proof(map_array(file, header, path)))
-
-    if path.suffix.lower() != ".npy":
-        raise FlowsError(f"--out {path} must end in .npy")
-    guard([Output("--out", path, is_earlier, size)], inputs, overwrite)
+def output_format(path: Path) -> Literal["array", "grid", "folder"]:
+    """What --out asks for, by its suffix."""
+    suffix = "" if os.path.isdir(path) else path.suffix.lower()
+    if suffix in (".npy", ".png"):
+        return "array" if suffix == ".npy" else "grid"
+    if suffix[1:].isalpha():  # a folder may be called samples-0.8
+        raise FlowsError(f"--out {path}: give a .png grid, a .npy array, or a folder for one PNG per image")
+    return "folder"
 
 
-def check_images(
-    path: Path,
-    shape: tuple[int, ...],
-    inputs: Inputs = (),
-    overwrite: bool = False,
-    proof: Proof | None = None,
-) -> None:
-    """Refuse a `path` that `write_images` could not, or may not, fill with images of `shape` [N, H, W, C]."""
-
-    def is_earlier_grid(path: Path) -> bool:
-        is_a_runs = path.resolve() in Run(path.resolve().parent.parent).grids()
-        return not is_a_runs and (is_marked(path) or is_unmarked_grid(path, shape[1:]))
-
-    kind = _kind(path)
-    if kind == "array":
-        check_array(path, "images", math.prod(shape), inputs, overwrite, proof)
-    elif kind == "folder":
-        if shape[-1] not in PNG_CHANNELS:
-            raise FlowsError(
-                f"a PNG cannot hold {shape[-1]} channels: give --out a .npy file, or a .png grid to look at"
-            )
-        check_folder(
-            path,
-            lambda entry: entry.stem.isdigit() and entry.is_file() and is_marked(entry),
-            overwrite,
-            math.prod(shape),
-        )
-    elif shape[0] > (most := MAX_GRID_PIXELS // visible(np.zeros(shape[1:], np.uint8))[..., 0].size):
-        raise FlowsError(f"a grid holds at most {most:,} of these images: give --out a .npy file or a folder")
+def check_output(path: Path, kind: str, inputs: Inputs, overwrite: bool, size: int = 0) -> None:
+    """Apply the overwrite rule to an --out that may be a file or a folder of PNGs. `size` is in bytes."""
+    if output_format(path) == "folder":
+        check_folder(path, lambda entry: entry.is_file() and has_kind(entry, kind), overwrite, size)
     else:
-        guard([Output("--out", path, is_earlier_grid)], inputs, overwrite)
+        guard([Output("--out", path, kind, size)], inputs, overwrite)
+
+
+def check_images(path: Path, shape: tuple[int, ...], space: "Space", inputs: Inputs, overwrite: bool) -> None:
+    """Refuse a `path` that `write_images` could not, or may not, fill with images of `shape` [N, H, W, C]."""
+    blank, form = np.zeros((1, *shape[1:]), space.output_dtype), output_format(path)
+    picture = space.pictures(blank)[0]
+    if form == "folder" and picture.shape[-1] not in PNG_CHANNELS:
+        raise FlowsError(
+            f"a PNG cannot hold {shape[-1]} channels: give --out a .npy file, or a .png grid to look at"
+        )
+    if form == "grid" and shape[0] > (most := MAX_GRID_PIXELS // visible(picture)[..., 0].size):
+        raise FlowsError(f"a grid holds at most {most:,} of these images: give --out a .npy file or a folder")
+    check_output(path, "images", inputs, overwrite, shape[0] * (blank if form == "array" else picture).nbytes)
+
+
+def check_export(path: Path, overwrite: bool, size: int = 0) -> None:
+    """Apply the overwrite rule to the folder of a SavedModel."""
+
+    def is_ours(entry: Path) -> bool:
+        name = str(entry.relative_to(path))
+        return (path / EXPORT_DESCRIPTION).is_file() and bool(re.fullmatch(_EXPORT_FILES, name))
+
+    check_folder(path, is_ours, overwrite, size)
 
 
 def check_folder(path: Path, is_ours: Callable[[Path], bool], overwrite: bool, size: int = 0) -> None:
@@ -90,19 +81,23 @@ def check_folder(path: Path, is_ours: Callable[[Path], bool], overwrite: bool, s
 
 
 def write_images(
-    path: Path, chunks: Iterable[np.ndarray], shape: tuple[int, ...], columns: int | None = None
+    path: Path,
+    chunks: Iterable[np.ndarray],
+    shape: tuple[int, ...],
+    space: "Space",
+    columns: int | None = None,
 ) -> None:
-    """Write uint8 images, `shape` in all, as a .npy array, a .png grid or a folder of numbered PNGs."""
-    kind = _kind(path)
-    if kind == "array":
-        write_array(path, "images", chunks, shape, np.uint8)
-    elif kind == "grid":
-        write_grid(path, np.concatenate(list(chunks)), columns)
+    """Write images, `shape` in all: their values as a .npy array, or as pictures in a grid or a folder."""
+    form, pictures = output_format(path), map(space.pictures, chunks)
+    if form == "array":
+        write_array(path, "images", chunks, shape, space.output_dtype)
+    elif form == "grid":
+        write_grid(path, np.concatenate(list(pictures)), columns)
     else:
         digits = max(6, len(str(shape[0] - 1)))
         with atomic_folder(path) as folder:
-            for number, image in enumerate(image for chunk in chunks for image in chunk):
-                (folder / f"{number:0{digits}d}.png").write_bytes(encode_png(image, "images"))
+            for number, picture in enumerate(picture for chunk in pictures for picture in chunk):
+                (folder / f"{number:0{digits}d}.png").write_bytes(encode_png(picture, "images"))
 
 
 def write_array(
@@ -110,7 +105,7 @@ def write_array(
 ) -> None:
     """Write a .npy file chunk by chunk. A memory map would keep every written page resident."""
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(map(int, shape))}
-    text = repr(header).encode() + _comment(kind)
+    text = f"{header!r} # flowbits {kind} ".encode()  # for `flows.gate`; NumPy skips the comment
     text += b" " * (-(len(text) + 11) % 64) + b"\n"  # with the 10 bytes before it, a multiple of 64
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(np.lib.format.magic(1, 0) + len(text).to_bytes(2, "little") + text)
@@ -145,15 +140,3 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 def _aside(path: Path) -> Path:
     return path.resolve().with_name(f".{path.resolve().name}.{os.getpid()}.replaced")
-
-
-def _comment(kind: str) -> bytes:
-    """The mark of an array. A .npy header is a Python literal, so it may end in a comment."""
-    return f" # flowbits {kind} ".encode()
-
-
-def _kind(path: Path) -> str:
-    suffix = "" if os.path.isdir(path) else path.suffix.lower()
-    if suffix[1:].isalpha() and suffix not in (".npy", ".png"):  # a folder may be called samples-0.8
-        raise FlowsError(f"--out {path}: give a .png grid, a .npy array, or a folder for one PNG per image")
-    return {".npy": "array", ".png": "grid"}.get(suffix, "folder")
