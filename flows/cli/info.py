@@ -1,4 +1,4 @@
-"""`flows info`."""
+"""`flows info`. Only presets need TensorFlow, so it is imported for them alone."""
 
 import json
 import math
@@ -7,23 +7,43 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import tyro
 
-from flows.data.audit import content_warnings, count_seen
+from flows.data.audit import content_warnings
 from flows.data.labels import labels_path
 from flows.data.options import ArrayOptions, Split, show_shape
 from flows.data.provenance import alteration, version_of
 from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError, unknown
 from flows.gate import Output, guard
-from flows.models.registry import presets, resolve_spec
 from flows.runs.checkpoints import bundled, find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
 from flows.training.settings import training_facts
+from flows.using.grids import write_grid
 
 Facts = dict[str, Any]
 
 _GRID_IMAGES, _GRID_PIXELS = 64, 1 << 24
+# How the text names a key of the JSON. Settings keep the names of their flags.
+_WORDS = {
+    "count": "number of images",
+    "shape": "size",
+    "images": "image size",
+    "digest": "hash of the images",
+    "version": "benchmark version",
+    "altered": "changed from the source",
+    "record": "as prepared",
+    "holds": "stored arrays",
+    "valid_bpd": "validation bits/dim",
+    "valid_nats_per_dim": "validation nats/dim",
+    "validated_step": "validated at step",
+    "bpd": "closing bits/dim",
+    "nats_per_dim": "closing nats/dim",
+    "trained_on": "trained on",
+    "model": "model settings",
+    "training": "training settings",
+}
 
 
 @dataclass(frozen=True)
@@ -35,13 +55,15 @@ class Info:
     json: bool = False
     """Print JSON."""
     grid: Path | None = None
-    """Write the first 64 images of the data to this .png file."""
+    """Write a fixed random sample of 64 images of the data to this .png file."""
     overwrite: bool = False
     """Let the grid replace any file."""
+    continuous: bool = False
+    """Read the data as real values, and not as pixels."""
     arrays: ArrayOptions = field(default_factory=ArrayOptions)
 
     def execute(self) -> int:
-        sets = _open_data(self.what, self.arrays)
+        sets = _open_data(self.what, self.arrays, self.continuous)
         if self.grid:
             _write_grid(self.grid, sets, self.overwrite)
         facts = _data(sets, self.arrays) if sets else _describe(self.what, self.arrays)
@@ -52,18 +74,10 @@ class Info:
 
 
 def _describe(what: str | None, arrays: ArrayOptions) -> Facts:
-    if what is None:
-        trained = dict.fromkeys(
-            bundled(), "a trained model that comes with the package: use it as a checkpoint"
-        )
-        return {name: preset.summary for name, preset in presets().items()} | trained
-    if what in bundled():
-        return _run(Path(what))
-    path, may_be_preset = Path(what), what.replace("-", "").isalnum()  # listing the presets loads TensorFlow
-    if may_be_preset and what in presets():
+    path = Path(what or "")
+    may_be_preset = what is None or (what.replace("-", "").isalnum() and what not in bundled())
+    if may_be_preset and not (what and (path.is_file() or _is_run(path))):
         return _preset(what, arrays)
-    if may_be_preset and not path.exists():
-        raise unknown("preset or path", what, presets())
     if path.is_dir() and not _is_run(path):
         raise FlowsError(f"{path} holds neither checkpoints nor train_HxW.npy or valid_HxW.npy")
     return _run(path)
@@ -73,7 +87,7 @@ def _is_run(folder: Path) -> bool:
     return Run(folder).status.exists() or bool(Run(folder).checkpoints())
 
 
-def _open_data(what: str | None, arrays: ArrayOptions) -> dict[Split, ImageSet]:
+def _open_data(what: str | None, arrays: ArrayOptions, continuous: bool) -> dict[Split, ImageSet]:
     """The splits of `what`; none if it is something else than data."""
     if what is None:
         return {}
@@ -83,7 +97,7 @@ def _open_data(what: str | None, arrays: ArrayOptions) -> dict[Split, ImageSet]:
     if not (path.is_dir() or path.suffix.lower() in (".npy", ".npz") or zipfile.is_zipfile(path)):
         return {}
     splits: list[Split] = [split for split in ("train", "valid") if has_split(path, split, arrays)]
-    return {split: open_images(path, split, arrays) for split in splits}
+    return {split: open_images(path, split, arrays, continuous=continuous) for split in splits}
 
 
 def _data(sets: dict[Split, ImageSet], arrays: ArrayOptions) -> Facts:
@@ -95,27 +109,40 @@ def _data(sets: dict[Split, ImageSet], arrays: ArrayOptions) -> Facts:
         except FlowsError as error:
             warnings += [str(error)] * bool(images.path and labels_path(images.path).exists())
         if split == "valid" and "train" in sets:
-            warnings += filter(None, [count_seen([sets["train"]], images).warning("validation images")])
+            copies = int(np.isin(images.hashes(), sets["train"].hashes()).sum())
+            leak = f"{copies:,} of the {len(images):,} validation images are also training images"
+            warnings += [leak] if copies else []
         described = {"file": str(images.path), **_images(images.identity())}
         facts[split] = described | {"classes": classes, "warnings": warnings}
     return facts
 
 
 def _write_grid(path: Path, sets: dict[Split, ImageSet], overwrite: bool) -> None:
-    from flows.using.grids import is_marked, write_grid
-
     if not sets or path.suffix.lower() != ".png":
         raise FlowsError("--grid shows data in a PNG: flows info DATA --grid FILE.png")
-    output = Output("--grid", path, lambda path: is_marked(path, "data"))
-    guard([output], [images.path for images in sets.values()], overwrite)
+    guard([Output("--grid", path, "data")], [images.path for images in sets.values()], overwrite)
     images = next(iter(sets.values()))
-    count = min(len(images), _GRID_IMAGES, max(1, _GRID_PIXELS // math.prod(images.shape)))
-    write_grid(path, images.read(range(count)), kind="data")
+    shown = images.sample(min(_GRID_IMAGES, max(1, _GRID_PIXELS // math.prod(images.shape))))
+    x = shown.read(range(len(shown)))
+    if images.continuous:
+        from flows.models.spaces import RealValues
+
+        x = RealValues(*shown.moments()).pictures(x)
+    write_grid(path, x, kind="data")
 
 
-def _preset(name: str, arrays: ArrayOptions) -> Facts:
+def _preset(name: str | None, arrays: ArrayOptions) -> Facts:
+    """The facts of one preset, or for None the list of all."""
     from flows.models.model import Model
+    from flows.models.registry import presets, resolve_spec
 
+    if name is None:
+        trained = "a trained model that comes with the package: use it as a checkpoint"
+        return {name: preset.summary for name, preset in presets().items()} | dict.fromkeys(
+            bundled(), trained
+        )
+    if name not in presets():
+        raise unknown("preset, run or data folder", name, presets())
     preset = presets()[name]
     shape = (*arrays.wanted_size, 3) if arrays.wanted_size else preset.shape or (32, 32, 3)
     spec = resolve_spec(name, shape)
@@ -148,8 +175,9 @@ def _run(path: Path) -> Facts:
         "parameters": stored.parameters,
         "holds": list(stored.groups),
         "valid_bpd": stored.state.get("valid_bpd"),
+        "valid_nats_per_dim": stored.state.get("valid_nats_per_dim"),
         "validated_step": stored.state.get("validated_step"),
-        "model": {"name": stored.spec.name, **stored.spec.given()},
+        "model": {key: value for key, value in stored.spec.to_json().items() if key != "shape"},
         "trained_on": _images(stored.data) if stored.data else None,
         "training": training_facts(stored.config or {}),
     }
@@ -159,20 +187,20 @@ def _images(identity: Facts) -> Facts:
     return {
         "count": identity["count"],
         "shape": identity["shape"] and show_shape(identity["shape"]),
-        "fingerprint": identity["fingerprint"],
+        "digest": identity.get("digest"),
         "version": version_of(identity),
         "altered": alteration(identity),
         "record": identity["record"],
     }
 
 
-def _lines(facts: Facts, indent: str = "") -> list[str]:
+def _lines(facts: Facts, indent: str = "", words: dict[str, str] = _WORDS) -> list[str]:
     """An indented table of the facts that have a value."""
-    facts = {name: value for name, value in facts.items() if value not in (None, [], {})}
+    facts = {words.get(key, key): value for key, value in facts.items() if value not in (None, [], {})}
     width, lines = max(map(len, facts), default=0), []
     for name, value in facts.items():
         if isinstance(value, dict):
-            lines += [indent + name, *_lines(value, indent + "  ")]
+            lines += [indent + name, *_lines(value, indent + "  ", words={} if "settings" in name else words)]
         elif name == "warnings":
             lines += [f"{indent}warning: {text}" for text in value]
         else:

@@ -29,7 +29,7 @@ def test_data_and_runs(info, fit, data, tmp_path, capsys):
     checkpoint = fit(steps=2).checkpoint
     facts = info(tmp_path / "run")
     assert (facts["step"], facts["parameters"], facts["run"]["state"]) == (2, 2 * 48 + 9, "finished")
-    assert facts["trained_on"]["fingerprint"] == file["fingerprint"] and file["shape"] == "4x4x3"
+    assert facts["trained_on"]["digest"] == file["digest"] and file["shape"] == "4x4x3"
     assert main(["info", str(checkpoint)]) == 0 and "toys:linear" in capsys.readouterr().out
 
     checkpoint.write_bytes(checkpoint.read_bytes()[:-4] + b"flip")

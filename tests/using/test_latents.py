@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from flows.using.latents import arc
+from flows.evaluation.latents import arc
 from tests.evaluation.toys import BELL, flows, noise_images, save_bell
 
 

@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from flows.runs.layout import Run
-from flows.runs.load import load
-from flows.using.grids import encode_png, make_grid, write_grid
+from flows.using.grids import write_grid
 from tests.evaluation.toys import BELL, flows, noise_images, save_bell
 
 
@@ -45,16 +44,6 @@ def test_only_an_earlier_output_is_replaced(name, commands, bell, tmp_path, caps
         assert "--overwrite" in capsys.readouterr().err and path.read_bytes() == before
     commands(name, tmp_path / "train.npy", "--overwrite")
     assert np.array_equal(np.load(tmp_path / "train.npy", mmap_mode="r"), np.load(tmp_path / "earlier.npy"))
-
-
-def test_outputs_from_before_there_were_marks_are_recognised(commands, bell, data, tmp_path):
-    model = load(bell, "ema", BELL)
-    np.save(tmp_path / "s.npy", model.sample(11))
-    np.save(tmp_path / "z.npy", model.encode(noise_images(3, seed=2)))
-    (tmp_path / "s.png").write_bytes(encode_png(make_grid(noise_images(5))))
-    for name, out in [("sample", "s.npy"), ("encode", "z.npy"), ("sample", "s.png")]:
-        commands(name, tmp_path / out)
-        assert b"flowbits" in (tmp_path / out).read_bytes()
 
 
 @pytest.mark.parametrize("name", ["sample", "export"])

@@ -6,6 +6,7 @@ from PIL import Image
 
 from flows.distributed import Group
 from flows.errors import FlowsError
+from flows.models.spaces import PixelLevels
 from flows.runs.load import load
 from flows.using.grids import write_grid
 from flows.using.outputs import check_images, write_images
@@ -30,7 +31,7 @@ def test_other_channels_are_shown_as_grey_tiles_and_refused_as_pngs(tmp_path, ch
     second = np.array(Image.open(tmp_path / "grid.png"))[:, 6 * across + 2 :]
     assert np.array_equal(rearrange_tiles(second), images[1])
     with pytest.raises(FlowsError, match=f"cannot hold {channels} channels"):
-        check_images(tmp_path / "folder", images.shape)
+        check_images(tmp_path / "folder", images.shape, PixelLevels(), [], False)
 
 
 def rearrange_tiles(tiles):
@@ -76,7 +77,7 @@ def test_a_failure_leaves_nothing(tmp_path, name):
         raise FlowsError("broken")
 
     with pytest.raises(FlowsError, match="broken"):
-        write_images(tmp_path / name, chunks(), (4, *SHAPE))
+        write_images(tmp_path / name, chunks(), (4, *SHAPE), PixelLevels())
     assert not list(tmp_path.iterdir())
 
 
