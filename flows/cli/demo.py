@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from flows.distributed import EXIT_STOPPED
 from flows.gate import Output, guard
@@ -28,8 +29,9 @@ class Demo(Checked):
 
         data, run, grid = self.out / "data", self.out / "run", self.out / "samples.png"
         write_demo_data(data)
-        # iw_samples=0 leaves out training's own closing evaluation, since the whole one follows.
-        trained = flows.train(data=data, logdir=run, steps=self.steps, sample_count=0, iw_samples=0)
+        # Training leaves the validation images alone, so that they give a fair score afterwards.
+        untouched: dict[str, Any] = {"valid_limit": 0, "iw_samples": 0}
+        trained = flows.train(data=data, logdir=run, steps=self.steps, sample_count=0, **untouched)
         if trained.state == "stopped":
             return EXIT_STOPPED
         print(flows.evaluate(trained.checkpoint, data, json=self.out / "evaluation.json").summary())

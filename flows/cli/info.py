@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -204,6 +205,13 @@ def _lines(facts: Facts, indent: str = "", words: dict[str, str] = _WORDS) -> li
         elif name == "warnings":
             lines += [f"{indent}warning: {text}" for text in value]
         else:
-            text = ", ".join(map(str, value)) if isinstance(value, list) else value
-            lines.append(f"{indent}{name:<{width}}  {f'{text:,}' if name == 'parameters' else text}")
+            lines.append(f"{indent}{name:<{width}}  {_shown(value)}")
     return lines
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return textwrap.shorten(", ".join(map(_shown, value)), 200, placeholder=" …")
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return f"{value:,}" if type(value) is int and value >= 10_000 else str(value)

@@ -16,6 +16,7 @@ import numpy as np
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, CompiledChain, Parallel
+from flows.bijections.context import fold_context
 from flows.bijections.coupling import Coupling, Elementwise
 from flows.bijections.jacobian import flat
 from flows.errors import FlowsError
@@ -170,7 +171,8 @@ def _run_perturbed(case: Case, check: Callable[..., None]) -> None:
         for size in PERTURBATIONS:
             weights = tf.constant(_perturbed_weights(case, size), dtype)
             with bind(case.outer, weights), scope.using(plain=True), contextlib.suppress(Overflow):
-                return check(case.outer, *inputs)
+                check(case.outer, *inputs)
+                return
         name = type(case.layer).__name__
         log.warning("%s overflows on the images of the check, so it is partly unchecked", name)
 
@@ -211,7 +213,8 @@ def _initialized_copy(model: ModelGraphs, shape: Any) -> tuple[ModelGraphs, list
     cases: list[Case] = []
 
     def note_elementwise(layer: Any, x: Any) -> None:
-        if isinstance(layer, Elementwise) and _is_users(layer) and tf.is_tensor(x):  # its input, not its result
+        """A map shows the observer its input, which is a tensor, and its result, which is a pair."""
+        if isinstance(layer, Elementwise) and _is_users(layer) and tf.is_tensor(x):
             cases.append(Case(layer, layer, (x,)))
 
     with naming_faults(copy.parts):
@@ -257,17 +260,20 @@ def _inputs_of_parts(copy: ModelGraphs, forward: Forward) -> list[tuple[Module, 
 
 def _visit(layer: Any, inputs: tuple[Any, ...], cases: list[Case]) -> Any:
     """Add the cases of the user's layers in `layer`, and return its output for `inputs`."""
-    (x, *rest), kind = inputs, type(layer)
+    x, context, kind = inputs[0], inputs[-1], type(layer)
     if kind in (Chain, CompiledChain):
         for part in layer.parts:
-            x = _visit(part, (x, *rest), cases)
+            x = _visit(part, (x, context), cases)
+            context = None if context is None else part.move_context(context)
         return x
     if kind is Parallel:
-        return [_visit(part, (item, *rest), cases) for part, item in zip(layer.parts, x, strict=True)]
+        return [_visit(part, (item, context), cases) for part, item in zip(layer.parts, x, strict=True)]
     if kind is FlowLift:
-        return tf.sigmoid(_visit(layer.flow, (x, _visit(layer.network, tuple(rest), cases)), cases))
+        return tf.sigmoid(_visit(layer.flow, (x, _visit(layer.network, (context,), cases)), cases))
     if kind is Coupling:
-        return [x[0], layer.elementwise.forward(x[1], _visit(layer.network, (x[0], *rest), cases))[0]]
+        a, b = x
+        h = _visit(layer.network, (a, fold_context(context, a.shape[1:])), cases)
+        return [a, layer.elementwise.forward(b, h)[0]]
     cases += [Case(own, layer, inputs) for own in _users_layers(layer) if not isinstance(own, Elementwise)]
     result = _run(layer, *inputs)
     return result[0] if isinstance(layer, Bijection | Lift) else result

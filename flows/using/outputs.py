@@ -1,7 +1,6 @@
 """Writing arrays, images and folders whole or not at all, in constant memory."""
 
 import csv
-import math
 import os
 import re
 import shutil

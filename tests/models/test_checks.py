@@ -268,6 +268,14 @@ def test_a_mistake_is_refused(name, shape):
         check(parts, shape)
 
 
+def test_a_conditioner_gets_the_context_that_its_coupling_would_give_it():
+    class Sees(Network):
+        def __call__(self, x, context=None):
+            return self.layer(x) + tf.reduce_mean(context, -1, keepdims=True)  # needs x's height and width
+
+    assert check(coupled(Sees), SMALL, condition_shape=(4, 4, 2)).checked
+
+
 def test_keras_layers_are_refused_with_the_way_out():
     for conditioner in (
         holding("dense", lambda: tf.keras.layers.Dense(2)),

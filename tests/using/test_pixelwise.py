@@ -2,11 +2,13 @@
 
 import itertools
 
+import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
 
 from flows import FlowsError, Model, load, train
+from flows.data.store import choose_rows
 from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell, true_bpd
@@ -54,9 +56,32 @@ def test_the_heat_map_shows_each_image_beside_its_bits(model, probabilities, tmp
     flows(*command, "--out", tmp_path / "bits.npy")
     bits = np.load(tmp_path / "bits.npy")
     np.testing.assert_allclose(bits.sum((1, 2, 3)), -np.log2(probabilities).ravel(), rtol=1e-4)
-    flows(*command, "--out", tmp_path / "bits.png", "--limit", 1)
-    picture = np.array(Image.open(tmp_path / "bits.png")).astype(int).sum(-1)
-    assert (picture[:, :2] == 0).all() and picture[:, 2:].flat[bits[0].argmax()] == picture.max()
+    for _ in range(2):
+        flows(*command, "--out", tmp_path / "bits.png", "--limit", 1)
+    (row,) = choose_rows(np.arange(64), 1)
+    shown = np.array(Image.open(tmp_path / "bits.png"))[24:120:32, 12:140:32]  # each pixel is a square of 32
+    assert (shown[:, :2] == EVERY[row]).all()
+    expected = matplotlib.colormaps["inferno"](bits[row, ..., 0], bytes=True)[..., :3]
+    assert np.abs(shown[:, 2:].astype(int) - expected).max() <= 3
+
+
+def test_heat_maps_of_image_files_keep_each_size_and_give_each_name_and_score(model, tmp_path, capsys):
+    (photos := tmp_path / "photos").mkdir()
+    images = {"a b.png": noise_images(1, 0, (3, 2, 1))[0], "wide.png": noise_images(1, 1, (2, 7, 1))[0]}
+    for name, image in images.items():
+        Image.fromarray(image[..., 0]).save(photos / name)
+    command = ["heatmap", model.save(tmp_path), "--data", photos, "--out"]
+    flows(*command, tmp_path / "maps")
+    *lines, mean, _ = capsys.readouterr().out.splitlines()
+    scores = [model.bits_per_dim(image[None])[0] for image in images.values()]
+    assert [float(line.split()[0]) for line in lines] == pytest.approx(scores, abs=1e-4)
+    assert (
+        lines[0].endswith("a b.png") and "2x7" in lines[1] and len(list((tmp_path / "maps").iterdir())) == 2
+    )
+    assert float(mean.split()[0]) == pytest.approx((6 * scores[0] + 14 * scores[1]) / 20, abs=1e-4)
+    for out, cause in [(tmp_path / "bits.npy", "differ in size"), (photos / "wide.png", "input")]:
+        flows(*command, out, expect=1)
+        assert cause in capsys.readouterr().err
 
 
 def test_other_models_say_why_they_have_no_bits_per_pixel(tmp_path):
