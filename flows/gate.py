@@ -44,7 +44,7 @@ SIGNATURES = {
     "ood": _json_with("scores", "reference_weights_hash"),
     "ood per-image": r"set,index,likelihood,",
     "comparison": _json_with("(second_better_on|groups)", "warnings"),
-    "table": r"(\| model \||\\begin\{(tabular|table)\}).*Written by flows compare( -->)?\n\Z"
+    "table": r"(\| model +\||% Needs \\usepackage|\\begin\{tabular\}).*Written by flows compare( -->)?\n\Z"
     r"|name,runs,seeds,",
     "plot": r"\x89PNG.{,200}Software\0flows compare|%PDF-1.4\n%\xac\xdc.*/Creator \(flows compare\)",
     "report": r"<!doctype html>.{,4096} flowbits report</title>",

@@ -67,6 +67,7 @@ def test_memory_does_not_grow_with_the_count(tmp_path):
         tracemalloc.stop()
         return most
 
+    peak(1)  # compiles
     assert -peak(512) + peak(8192) < 8192 * 768 / 4
 
 
