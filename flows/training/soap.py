@@ -75,8 +75,21 @@ def _renewed(state: OptimizerState, axes: list[int]) -> OptimizerState:
     return renewed
 
 
-def _eigenvectors(covariance: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
-    return tf.linalg.eigh(covariance)[1]
+def _eigenvectors(covariances: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+    """New bases for a stack of covariances. Any orthogonal basis is valid, so a failure never ends a run.
+
+    The authors take one power step and a QR in place of a full decomposition. That gives the same loss for
+    each step and saves little time, so here it is the fallback.
+    """
+
+    def decompose(covariances: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+        try:
+            return tf.linalg.eigh(covariances)[1]
+        except (tf.errors.InvalidArgumentError, tf.errors.InternalError):  # it did not converge
+            return tf.linalg.qr(covariances @ old)[0]
+
+    new = tf.ensure_shape(tf.py_function(decompose, [covariances, old], tf.float32), old.shape)
+    return tf.where(tf.reduce_all(tf.math.is_finite(new), [1, 2], keepdims=True), new, old)
 
 
 def _along_axes(

@@ -1,5 +1,7 @@
 """Each rule against its published update, written out per parameter in float64."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from flows.nn.layout import Layout
 from flows.training.config import OptimizerOptions
 from flows.training.optimizer_step import Updater
 from flows.training.optimizers import Adam, Optimizer
+from tests.distributed.jobs import finish
 
 SHAPES = {"dequant/W": (3, 3, 2, 4), "flow/a/W": (6, 3), "flow/a/b": (3,), "flow/ab/W": (5, 4), "flow/s": ()}
 LR = 0.05
@@ -242,3 +245,41 @@ def test_soap_is_adam_in_the_eigenbasis_of_each_axis_that_is_short_enough(longes
                 bases[k] = {i: np.linalg.eigh(covariances[k][i])[1] for i in basis}
                 v[k] = along(v[k], {i: (basis[i].T @ bases[k][i]) ** 2 for i in basis})
         np.testing.assert_allclose(optimizer.array("raw"), flat(w), atol=5e-5)
+
+
+def test_soap_goes_on_when_a_decomposition_fails():
+    """An overflowed covariance makes TensorFlow's eigh raise. Its basis stays, and the others are renewed."""
+    layout, rng = Layout.of({"broken": (4, 4), "sound": (4, 4)}), np.random.default_rng(0)
+    updater = Updater(OptimizerOptions(optimizer="soap"), layout)
+    updater.reset()
+    covariances = updater.layouts["optimizer/covariance"]
+    start = {key: np.full((4, 4), np.inf if key == "broken/0" else 0) for key in covariances.shapes}
+    updater.vectors["optimizer/covariance"].assign(covariances.pack(start))
+    for t in range(1, 4):
+        update(updater, tf.constant(rng.normal(size=32), tf.float32), 1.0, LR, t, t)
+    bases = covariances.unpack(updater.array("optimizer/basis"))
+    for key, basis in bases.items():
+        np.testing.assert_allclose(basis.T @ basis, np.eye(4), atol=1e-5)
+        assert np.array_equal(basis, np.eye(4)) == (key == "broken/0")
+    assert np.isfinite(updater.array("raw")).all() and updater.array("raw").all()
+
+
+@pytest.mark.slow
+def test_a_rule_may_branch_on_one_core():
+    """TensorFlow's single-threaded executor would wait for ever at SOAP's tf.cond."""
+    program = f"""import flows.backend; flows.backend.configure(1)
+import tests.training.test_optimizer as t; t.{test_soap_goes_on_when_a_decomposition_fails.__name__}()"""
+    finish([sys.executable, "-c", program])
+
+
+def test_the_muon_example_steps_along_the_singular_vectors():
+    g = np.random.default_rng(0).normal(size=(3, 3, 2, 4))
+    updater = Updater(OptimizerOptions(optimizer="examples.muon:Muon"), Layout.of({"W": g.shape, "b": (4,)}))
+    updater.reset()
+    update(updater, tf.constant([*g.ravel(), 1, -1, 2, -2], tf.float32), 1.0, 1.0, 1, 1)
+    moved = updater.layout.unpack(-updater.array("raw"))
+    u, _, vt = np.linalg.svd(g.reshape(18, 4), full_matrices=False)
+    core = u.T @ moved["W"].reshape(18, 4) @ vt.T / (0.2 * 18**0.5)
+    np.testing.assert_allclose(core, np.diag(np.diag(core)), atol=1e-4)
+    np.testing.assert_allclose(np.diag(core), 1, atol=0.35)
+    np.testing.assert_allclose(moved["b"], [1, -1, 1, -1], rtol=1e-5)
