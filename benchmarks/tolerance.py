@@ -15,6 +15,8 @@ import numpy as np
 import tyro
 from scipy.special import logsumexp
 
+import flows
+from flows.data.store import open_images
 from flows.evaluation.estimate import DrawPlan
 from flows.models.sums import add_draws, milestones, no_draws
 
@@ -97,17 +99,15 @@ def coverage(stored: np.ndarray, count: int, tolerance: float, seeds: int, dims:
 
 
 def log_weights(run: Path, data: Path, images: int, iw_samples: int) -> tuple[np.ndarray, int]:
-    """Of the first test images, kept in the run folder; and the values in one image."""
-    from flows.data.store import open_images
-
-    pixels = open_images(data, "valid").read(range(images))
+    """Of a sample of the test images, kept in the run folder; and the values in one image."""
+    pixels = open_images(data, "valid").sample(images).read(range(images))
     if not (file := run / f"log-weights-{images}x{iw_samples}.npy").exists():
-        from flows.runs.load import load
-
-        model = load(run)
+        model = flows.load(run)
         np.save(
             file,
-            model.draw_terms(model.to_levels(pixels), np.arange(images), range(iw_samples), 0).log_weight,
+            model.draw_terms(
+                model.space.to_model(pixels), np.arange(images), range(iw_samples), 0
+            ).log_weight,
         )
     return np.load(file), pixels[0].size
 

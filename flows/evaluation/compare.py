@@ -153,11 +153,6 @@ def own_warnings(results: Sequence[SavedEvaluation]) -> list[str]:
     return [f"{saved.name}: {text}" for saved in results for text in saved.fields.get("warnings", [])]
 
 
-def condition_of(saved: SavedEvaluation) -> str | None:
-    """A digest of the labels or conditions of the whole data, if the result has one."""
-    return saved.fields.get("data", {}).get("condition_digest")
-
-
 def _pair(one: list[int], two: list[int]) -> tuple[list[int], list[int]]:
     """The rows of each list that hold the same checksums. Copies of an image are paired in order."""
     waiting: dict[int, deque[int]] = defaultdict(deque)
@@ -183,6 +178,9 @@ def _differences(one: SavedEvaluation, two: SavedEvaluation, shared: int) -> lis
     for name, text in consequences.items():
         if one.fields[name] != two.fields[name]:
             found.append(text.format(one.fields[name], two.fields[name]))
-    if len({condition_of(one), condition_of(two)} - {None}) > 1:
+    images, conditions = (
+        {saved.fields.get(key) for saved in (one, two)} for key in ("images_hash", "labels_hash")
+    )
+    if len(images) == 1 and len(conditions) > 1:
         found.append("the conditions differ, so the two figures may not measure the same thing")
     return found + own_warnings([one, two])

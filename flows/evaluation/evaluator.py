@@ -25,8 +25,11 @@ LONG_SECONDS = 600
 class Evaluator:
     """Every rank draws. Only rank 0 has the running sums, follows the plan and touches files."""
 
-    def __init__(self, scorer: Scorer, options: EvaluationOptions, key: dict[str, Any]) -> None:
-        self._scorer, self._options = scorer, options
+    def __init__(
+        self, scorer: Scorer, options: EvaluationOptions, key: dict[str, Any], known_probe: Any
+    ) -> None:
+        """`known_probe` is the model's answer to `probe` if loading has confirmed one, or else None."""
+        self._scorer, self._options, self._known_probe = scorer, options, known_probe
         self._file = options.json or options.per_image
         images, goal = scorer.images, 1 if scorer.model.parts.exact else options.iw_samples
         self._progress = Progress(self._file.parent if self._file else Path(), key, images.rows, goal)
@@ -85,7 +88,9 @@ class Evaluator:
             progress.load()
         elif not model.code.edited:
             restore_old_progress(progress, self._scorer.images)
-        if progress.probe and disagreement(model, model.weights, progress.probe):
+        if progress.probe not in (None, self._known_probe) and disagreement(
+            model, model.weights, progress.probe
+        ):
             log.warning("the model's code was edited after the draws in %s: starting again", progress.path)
             progress.forget()
         if self._options.tolerance and not progress.has_pair_gains:
@@ -116,7 +121,7 @@ class Evaluator:
         progress, model = self._progress, self._scorer.model
         try:
             if progress.unsaved:
-                progress.probe = progress.probe or probe(model, model.weights)
+                progress.probe = progress.probe or self._known_probe or probe(model, model.weights)
                 progress.save()
         except FlowsError as error:
             log.warning("progress is not saved: %s", error)

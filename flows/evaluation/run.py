@@ -177,7 +177,10 @@ class EvaluationJob:
         )
         for warning in leaks.warnings if self._group.is_chief else ():
             log.warning("%s", warning)
-        evaluator = Evaluator(self._scorer, self.options, self._key)
+        model, stored = self._scorer.model, self._stored
+        is_as_loaded = model.spec == stored.spec and not model.code.edited
+        known_probe = stored.state.get("probe", {}).get(self.audit["weights"]) if is_as_loaded else None
+        evaluator = Evaluator(self._scorer, self.options, self._key, known_probe)
         if not evaluator.run(self._group, stop):
             raise Stopped
         return self._group.on_chief(lambda: self._finish(evaluator, leaks, keep_draws))

@@ -12,6 +12,11 @@ from flows.data.provenance import alteration
 Fields = Mapping[str, Any]
 
 
+def show_setting(name: str, value: Any) -> str:
+    text = str(value)
+    return f"{name}={text if len(text) <= 40 else text[:37] + '...'}"
+
+
 def describe(fields: Fields) -> str:
     """What the figure is of: "K = 16, 10000 images, 8-bit, ema weights of step 900"."""
     draws = f"{'estimate for ' if fields['estimate'] else ''}K = {fields['iw_samples']}"
@@ -42,9 +47,10 @@ def qualifiers(fields: Fields) -> list[str]:
         without = "" if rest is None else f"; without them the score is {rest:.4f}"
         at_least = "at least " if fields["images_trained_on_unknown"] else ""
         lines.append(f"{at_least}{leaked:,} of the {count:,} images were trained on{without}")
-    if chosen := fields["images_chosen_on"]:
+    if fields["chosen_on_these_images"]:
+        chosen = f"{fields['images_chosen_on']:,}" if fields["images_chosen_on"] else "some"
         lines.append(
-            f"{chosen:,} of the {count:,} images chose this checkpoint as its run's best, which slightly "
+            f"{chosen} of the {count:,} images chose this checkpoint as its run's best, which slightly "
             "flatters their score"
         )
     if altered := alteration(fields["data"]):
@@ -72,5 +78,5 @@ def remarks(fields: Fields) -> list[str]:
             f"images had K, and the others {fields['per_image_iw_samples']}"
         )
     if arguments := fields["model"].get("model_args"):
-        lines.append("model arguments: " + ", ".join(f"{key}={value!r}" for key, value in arguments.items()))
+        lines.append("model arguments: " + ", ".join(show_setting(*item) for item in arguments.items()))
     return lines

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from flows.errors import FlowsError
-from flows.evaluation.compare import condition_of
 from flows.evaluation.saved import SavedEvaluation
 from flows.evaluation.sharing import without_paths
 from flows.files import read_json
@@ -89,12 +88,12 @@ def _scored_run(saved: SavedEvaluation) -> ScoredRun:
         origins = [name for name in settings if name.endswith(_ORIGINS) and not name.startswith("stage-1.")]
         settings = {name: value for name, value in settings.items() if name not in origins}
     settings |= {
-        "trained_on": (trained_on.get("digest") or str(trained_on.get("count")))[:8],
+        "trained_on": (trained_on.get("digest") or "")[:8],
         "weights": fields.get("weights"),
         "images": hashlib.sha256(repr(sorted(saved.checksums)).encode()).hexdigest()[:8],
         "bits": fields["bits"],
         "likelihood": fields["likelihood"],
-        "conditions": (condition_of(saved) or "")[:8],
+        "conditions": (fields.get("labels_hash") or "")[:8],
         "K": None if fields.get("exact") else fields["iw_samples"],
     }
     return ScoredRun(saved, without_paths(settings), config.get("seed"), seconds, stages)

@@ -9,6 +9,7 @@ from flows.data.provenance import UNKNOWN, version_of
 from flows.evaluation.compare import own_warnings, shared_figures
 from flows.evaluation.figures import standard_error
 from flows.evaluation.units import NamedByUnit
+from flows.evaluation.wording import show_setting
 from flows.reports.groups import ScoredRun
 
 _INCOMPARABLE = {
@@ -136,7 +137,7 @@ def _notes(members: list[ScoredRun]) -> list[str]:
 def _name(own: dict[str, Any], settings: list[dict[str, Any]]) -> str | None:
     """Between models nearly every setting differs, so a name has only those that its own model varies."""
     akin = [other for other in settings if other.get("model") == own.get("model")]
-    varied = [f"{key}={own[key]}" for key in _differing(akin) if key in own and key != "result"]
+    varied = [show_setting(key, own[key]) for key in _differing(akin) if key in own and key != "result"]
     return " ".join([own["model"], *varied]) if "model" in own else None
 
 

@@ -33,12 +33,14 @@ def upgrade_result(stored: Mapping[str, Any]) -> Mapping[str, Any]:
         "trained_shape": shape,
         "images_trained_on": None,
         "images_trained_on_unknown": None,
-        "images_chosen_on": count if stored.get("chosen_on_these_images") else 0,
+        "images_chosen_on": None if stored["chosen_on_these_images"] else 0,
     }
     result = missing | _training(stored) | dict(stored)
     if training := result.get("training"):
         result["training"] = training | {"config": upgrade_config(training["config"])}
     result["data"], result["trained_on"] = map(upgrade_identity, (stored["data"], stored.get("trained_on")))
+    if trained_on := result["trained_on"]:  # enough to tell one run's training data from another's
+        trained_on["digest"] = trained_on["digest"] or stored["trained_on"].get("fingerprint")
     for key, parts in ("checkpoint", 3), ("data_path", 1):
         result[key] = stored.get(key) and short_path(stored[key], parts)
     for key in "notes", "warnings":

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from flows.models.sums import no_draws
 
 
 def restore_old_progress(progress: Progress, images: Scored) -> None:
-    """Fill `progress` from an old file in its folder, if one is of the same weights, settings and images."""
+    """Fill `progress` from an old file nearby, if one is of the same weights, settings and images."""
     if not isinstance(images, ImageSet):
         return
     wanted = json.loads(progress.key)
-    for path in progress.path.parent.glob(PATTERN):
+    for path in (*progress.path.parent.glob(PATTERN), *Path().glob(PATTERN)):
         with contextlib.suppress(*DAMAGE):
             key = json.loads(str(read_arrays(path, "key")["key"]))
             is_same = all(key[name] == wanted[name] for name in ("weights_hash", "seed", "precision"))

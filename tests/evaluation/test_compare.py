@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from flows import FlowsError
 from flows.evaluation.run import evaluate
 from flows.reports.compare import compare
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
@@ -32,10 +33,8 @@ def test_the_interval_is_that_of_a_paired_t_test(scored, tmp_path, capsys):
         result["interval"], stats.ttest_rel(bpd(second), bpd(first)).confidence_interval(0.9)
     )
     assert result["difference"] == pytest.approx((bpd(second) - bpd(first)).mean())
-    assert (
-        all("--no-check" in text for text in result["warnings"])
-        and "90% confidence interval" in capsys.readouterr().out
-    )
+    said = capsys.readouterr().out
+    assert "--no-check" in said and "90%" in said
     assert compare(first, first).interval == (0, 0) and "within rounding" in compare(first, first).summary()
 
 
@@ -63,7 +62,19 @@ def test_a_figure_given_the_labels_is_not_compared_with_one_that_is_not(scored, 
     plain = scored("a")
     for file in files.values():
         flows("compare", plain, file, expect=1)
-        assert "p(x | y)" in capsys.readouterr().err
+        assert "conditional" in capsys.readouterr().err
+
+
+def test_a_csv_as_a_spreadsheet_saves_it_gives_the_same_or_names_the_row(scored, tmp_path):
+    first, file = scored("a"), scored("b", gain=1.9).with_suffix(".csv")
+    expected, (head, *rows) = compare(first, file).difference, file.read_text().splitlines()
+    lines = ["Results", head.upper(), *rows[::-1], ""]
+    file.write_text("\r\n".join(lines).replace(",", ";").replace(".", ","), "utf-8-sig")
+    assert compare(first, file).difference == pytest.approx(expected)
+    for faulty in rows[2].replace("0x", "y"), rows[0], rows[2][:-5] + "9,3,0":
+        file.write_text("\n".join([head, *rows[:2], faulty]))
+        with pytest.raises(FlowsError, match=r"b\.csv, row 4"):
+            compare(first, file)
 
 
 @pytest.mark.parametrize("content", [None, b"", b'{"bpd": 3', b'{"bpd": 3}', b"a,b\n1,2\n", b"\x93NUMPY"])

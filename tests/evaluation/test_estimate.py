@@ -5,9 +5,10 @@ import pytest
 from scipy.special import logsumexp
 
 from benchmarks.tolerance import coverage, synthetic
-from flows.evaluation import records
+from flows.evaluation.figures import pair_gain
 from flows.evaluation.run import evaluate
 from flows.models.bound import Terms
+from flows.models.sums import add_draws, no_draws
 from flows.reports.compare import compare
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
 
@@ -16,12 +17,12 @@ QUICK = dict(iw_samples=32, flow_constructor=BELL, check=False)
 
 
 def test_pair_gains_do_not_depend_on_how_the_draws_were_cut():
-    values, sums = np.random.default_rng(0).normal(-900, 5, (3, 9)), records.no_draws(3)
+    values, sums = np.random.default_rng(0).normal(-900, 5, (3, 9)), no_draws(3)
     for part in np.split(values, [1, 4, 5], axis=1):
-        sums = records.add_draws(sums, Terms(0 * part, 0 * part, part))[:, -1]
+        sums = add_draws(sums, Terms(0 * part, 0 * part, part))[:, -1]
     pairs = values[:, :8].reshape(3, 4, 2)
     gains = logsumexp(pairs, axis=2) - np.log(2) - pairs.mean(2)
-    np.testing.assert_allclose(records.pair_gain(sums, dims=1), gains.mean(1) / np.log(2))
+    np.testing.assert_allclose(pair_gain(sums, scale=np.log(2)), gains.mean(1) / np.log(2))
 
 
 @pytest.mark.parametrize(

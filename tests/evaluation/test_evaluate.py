@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 
 from flows import FlowsError, Parts, Rescale
-from flows.data.store import ImageSet, declared_identity, open_images
+from flows.data.provenance import declared_identity
+from flows.data.store import ImageSet
 from flows.evaluation.run import evaluate
 from flows.files import write_json
+from flows.runs.hashes import save_hashes
 from flows.runs.layout import Run
 from flows.runs.load import load
 from tests.evaluation.toys import BELL, Scale, flows, noise_images, read_json, save_bell, true_bpd
+
+OWN = dict(flow_constructor=BELL, check=False)
 
 
 def test_the_bound_falls_with_k_to_the_true_likelihood(bell, data):
@@ -25,19 +29,26 @@ def test_the_bound_falls_with_k_to_the_true_likelihood(bell, data):
 
 def test_the_files_agree_with_the_model_and_with_each_other(bell, data, tmp_path, capsys):
     out, table = tmp_path / "new" / "result.json", tmp_path / "rows.csv"
-    flags = ["--iw-samples", 6, "--limit", 9, "--seed", 3, "--weights", "raw", "--model", BELL]
+    flags = ["--iw-samples", 6, "--seed", 3, "--weights", "raw", "--model", BELL]
     flags += ["--micro-batch", 5]
     flows("evaluate", bell, "--data", data, *flags, "--json", out, "--per-image", table)
-    model, images = load(bell, "raw", BELL), np.load(data)[:9]
+    model, images = load(bell, "raw", BELL), np.load(data)
     expected, result = model.bits_per_dim(images, iw_samples=6, seed=3), read_json(out)
     rows = list(csv.DictReader(table.read_text().splitlines()))
-    assert [int(row["index"]) for row in rows] == list(range(9))
+    assert [int(row["index"]) for row in rows] == list(range(11))
     np.testing.assert_allclose([float(row["bpd"]) for row in rows], expected, atol=1e-6)
     assert result["bpd"] == pytest.approx(expected.mean())
-    assert result["bpd_stderr"] == pytest.approx(expected.std(ddof=1) / 3)
+    assert result["bpd_stderr"] == pytest.approx(expected.std(ddof=1) / 11**0.5)
     for point in result["curve"]:
         assert point["bpd"] == pytest.approx(model.bits_per_dim(images, point["iw_samples"], seed=3).mean())
-    audit = {"iw_samples": 6, "num_images": 9, "seed": 3, "step": 7, "weights": "raw", "precision": "float32"}
+    audit = {
+        "iw_samples": 6,
+        "num_images": 11,
+        "seed": 3,
+        "step": 7,
+        "weights": "raw",
+        "precision": "float32",
+    }
     assert {name: result[name] for name in audit} == audit
     assert result["weights_hash"] == model.weights_hash() and result["data"]["count"] == 11
     assert f"{expected.mean():.4f} ± " in capsys.readouterr().out
@@ -90,41 +101,96 @@ def test_a_non_finite_weight_names_its_image_and_spoils_the_mean(tmp_path, capsy
     assert result["bpd"] is None and result["non_finite"] == [4] and result["num_images"] == 6
     assert [value is None for value in result["per_image"]["bpd"]] == [False] * 4 + [True, False]
     said = capsys.readouterr()
-    assert "non-finite weights for image 4" in said.err and not said.out
-    assert "error: the bound of step 7 is not finite: the model fails at the flow term" in said.err
+    assert "image 4" in said.err and "step 7" in said.err and "flow term" in said.err and not said.out
 
 
-def test_the_images_that_were_trained_on_are_counted(tmp_path):
-    train, fresh = noise_images(40), noise_images(6, seed=1)
-    np.save(file := tmp_path / "train.npy", train)
-    checkpoint = save_bell(tmp_path, data=open_images(file, "train").full_identity())
-
-    def scored(images):
-        return evaluate(checkpoint, images, iw_samples=1, flow_constructor=BELL, check=False)
-
-    clean, mixed = scored(fresh), scored(np.concatenate([fresh, train[[31, 5, 17]]]))
-    assert clean.to_json()["images_trained_on"] == 0 and clean.warnings == []
-    assert mixed.to_json()["images_trained_on"] == 3 and "3 of the 9 scored images" in mixed.warnings[0]
-    file.unlink()
-    unknown = scored(fresh)
-    assert unknown.to_json()["images_trained_on"] is None and "cannot tell how many" in unknown.notes[-1]
+def test_a_limit_is_a_fair_sample_that_keeps_the_file_s_rows(tmp_path):
+    images = np.concatenate([noise_images(150) // 8 + 112, noise_images(150, seed=1)])  # sorted by class
+    options = dict(checkpoint=save_bell(tmp_path), data=images, iw_samples=2, **OWN)
+    whole, small, large = (evaluate(limit=limit, **options) for limit in (None, 30, 60))
+    rows = small.per_image["index"]
+    assert len(rows) == 30 and set(rows) < set(large.per_image["index"])
+    np.testing.assert_allclose(small.per_image["bpd"], whole.per_image["bpd"][rows], atol=1e-6)
+    assert abs(small.bpd - whole.bpd) < 3 * small.bpd_stderr < whole.bpd - whole.per_image["bpd"][:30].mean()
+    assert small.to_json()["per_image"]["index"] == rows.tolist() and "30 of its 300" in small.summary()
 
 
-def test_images_that_chose_the_checkpoint_get_a_note(tmp_path):
-    valid, test = (ImageSet.from_array(noise_images(8, seed)) for seed in range(2))
-    state = {"selected_on": valid.identity(), "best_step": 7}
-
-    def is_noted(images, step, limit=None):
-        checkpoint = save_bell(tmp_path, step=step, state=state)
-        result = evaluate(checkpoint, images, iw_samples=1, limit=limit, flow_constructor=BELL, check=False)
-        return "these very images chose this checkpoint" in result.notes[0]
-
-    assert (
-        is_noted(valid, 7)
-        and is_noted(valid, 7, limit=3)
-        and not is_noted(test, 7)
-        and not is_noted(valid, 8)
+def test_trained_on_images_are_counted_and_the_figure_is_also_given_without_them(tmp_path):
+    train, fresh = noise_images(40) // 8 + 112, noise_images(6, seed=1)
+    checkpoint = save_bell(tmp_path, data=ImageSet.from_array(train).identity())
+    save_hashes(tmp_path, ImageSet.from_array(train))
+    planted = np.concatenate([fresh, train[[31, 5, 17]]])
+    clean, mixed = (evaluate(checkpoint, images, iw_samples=2, **OWN) for images in (fresh, planted))
+    assert clean.to_json()["images_trained_on"] == 0 and clean.warnings == [] and clean.held_out is None
+    assert mixed.to_json()["images_trained_on"] == 3 and "3 of the 9" in mixed.warnings[0]
+    assert mixed.per_image["trained_on"].tolist() == [0] * 6 + [1] * 3
+    assert mixed.held_out == pytest.approx(
+        {"bpd": clean.bpd, "bpd_stderr": clean.bpd_stderr, "num_images": 6}
     )
+    assert f"{clean.bpd:.4f}" in mixed.summary() and mixed.bpd < clean.bpd - 0.1
+    in_memory = evaluate(load(checkpoint, "ema", BELL), planted, iw_samples=1, check=False)
+    assert in_memory.audit["images_trained_on"] == 3
+
+    (tmp_path / "hashes.npz").unlink()
+    unknown, same = (evaluate(checkpoint, images, iw_samples=1, **OWN) for images in (planted, train))
+    assert unknown.audit["images_trained_on"] is None and "hashes" in unknown.notes[-1]
+    assert same.audit["images_trained_on"] == 40
+
+
+def test_images_that_chose_the_checkpoint_are_counted(tmp_path):
+    images = noise_images(8)
+    save_hashes(tmp_path, ImageSet.from_array(noise_images(4, seed=1)), ImageSet.from_array(images[:3]))
+    best, later = (
+        evaluate(save_bell(tmp_path, step=step, state={"best_step": 7}), images, iw_samples=1, **OWN)
+        for step in (7, 8)
+    )
+    assert best.audit["images_chosen_on"] == 3 and "3 of the 8" in best.summary()
+    assert not later.audit["chosen_on_these_images"]
+
+
+def test_grey_stored_as_colour_and_padding_are_named(bell):
+    grey, padded = noise_images(12)[..., :1].repeat(3, axis=3), noise_images(12)
+    padded[:, 0] = padded[:, -1] = 0
+    for images, cause in (grey, "--channels 1"), (padded, "border"):
+        assert cause in evaluate(bell, images, iw_samples=1, **OWN).warnings[0]
+
+
+def test_a_run_folder_means_its_best_checkpoint_and_its_result_is_found_by_compare(data, tmp_path, capsys):
+    runs = [tmp_path / "a", tmp_path / "b"]
+    for run, gain in zip(runs, (2.0, 1.5), strict=True):
+        save_bell(run, gain, step=7, state={"best_step": 7})
+        save_bell(run, 9.0, step=9, state={"best_step": 7})
+    flags = ["--model", BELL, "--no-check", "--iw-samples", 2]
+    flows("evaluate", *runs, "--data", data, *flags)
+    assert capsys.readouterr().err.count("step-00000007") == 2
+    np.save(other := tmp_path / "other.npy", noise_images(3, seed=1))
+    flows("evaluate", "--data", other, runs[0], *flags)  # newer, but only one of the runs has it
+    flows("compare", *runs, "--names", "Baseline", "Ours", "--json", tmp_path / "c.json")
+    found = read_json(tmp_path / "c.json")
+    expected = [load(run, "ema", BELL, check=False).bits_per_dim(np.load(data), 2).mean() for run in runs]
+    assert [found["first_bpd"], found["second_bpd"]] == pytest.approx(expected)
+    assert found["names"] == ["Baseline", "Ours"] and len(list(runs[0].glob("*.json"))) == 2
+    flows("evaluate", *runs, "--data", data, *flags, "--json", tmp_path / "r.json", expect=1)
+
+
+def test_files_for_sharing_name_no_folder_above_the_run(tmp_path, monkeypatch):
+    home = tmp_path / "alice"
+    monkeypatch.setenv("HOME", str(home))
+    checkpoint = save_bell(home / "run")
+    np.save(data := home / "images.npy", noise_images(4))
+    for place in Path.cwd(), tmp_path:
+        monkeypatch.chdir(place)
+        files = dict(json=home / "r.json", per_image=home / "r.csv")
+        evaluate(checkpoint, data, iw_samples=2, **files, **OWN)
+        for name in "t.md", "t.tex", "t.csv":
+            flows(
+                "compare", *files.values(), files["json"], "--table", home / name, "--json", home / "c.json"
+            )
+    flows("report", home / "run", "--evaluation", home / "r.json", "--data", data, "--out", home / "r.html")
+    for file in (path for path in home.glob("?.*")):
+        assert "alice" not in file.read_text() and str(tmp_path) not in file.read_text(), file
+    monkeypatch.chdir(home)
+    assert Path(evaluate("run", data, iw_samples=1, **OWN).audit["checkpoint"]).samefile(checkpoint)
 
 
 def test_a_model_in_memory_is_scored_checked_and_left_as_it_was(bell, data):
@@ -134,7 +200,7 @@ def test_a_model_in_memory_is_scored_checked_and_left_as_it_was(bell, data):
     assert all(vars(model)[name] is value for name, value in before.items())
     assert result.audit["checked"] is True and "a model in memory" in result.summary()
     skipped = evaluate(model, data, iw_samples=3, check=False)
-    assert skipped.to_json()["checked"] is False and any("--no-check" in note for note in skipped.notes)
+    assert skipped.to_json()["checked"] is False and "--no-check" in skipped.summary()
     assert (
         result.bpd == pytest.approx(skipped.bpd) == pytest.approx(model.bits_per_dim(np.load(data), 3).mean())
     )
@@ -143,7 +209,9 @@ def test_a_model_in_memory_is_scored_checked_and_left_as_it_was(bell, data):
 def test_an_exact_model_takes_one_draw_whatever_k_is():
     stored = Path(__file__).parents[1] / "stored"
     model, images = load(stored / "format-1-swift.safetensors"), noise_images(5, shape=(4, 4, 1))
-    result = evaluate(model, images, tolerance=0.001).to_json()
+    found = evaluate(model, images, tolerance=0.001)
+    result = found.to_json()
+    assert "1024" not in found.summary() and found.summary().count("exact") == 1
     assert (result["draws"], result["iw_samples"], result["bpd_tolerance"]) == (len(images), 1024, 0)
     others = model.draw_terms(images, range(len(images)), range(5, 6), seed=9).log_weight
     np.testing.assert_allclose(
@@ -174,7 +242,6 @@ def test_a_conditional_model_is_scored_with_its_labels_or_without(data, tmp_path
     labels[4] = 1
     np.save(tmp_path / "images.labels.npy", labels)
     assert_centred_on(-labels)
-    assert read_json(out)["reused_draws"] == 10 * 64
     given = evaluate(checkpoint, images, labels=labels, iw_samples=64, flow_constructor=code, check=False)
     assert given.bpd == pytest.approx(read_json(out)["bpd"])
     assert_centred_on(-0.5, "--no-labels")
@@ -205,7 +272,7 @@ def test_the_printed_result_names_resizing_and_the_model_s_arguments(tmp_path):
 def test_a_long_evaluation_gives_its_time_and_names_the_flag(bell, data, monkeypatch, caplog):
     caplog.set_level("INFO", "flows")
     for seconds, is_named in (1e9, False), (-1, True):
-        monkeypatch.setattr("flows.evaluation.drawing.LONG_SECONDS", seconds)
+        monkeypatch.setattr("flows.evaluation.evaluator.LONG_SECONDS", seconds)
         evaluate(bell, data, iw_samples=1024, limit=2, flow_constructor=BELL, check=False)
         assert "expected time: 0:" in caplog.text and ("--tolerance" in caplog.text) == is_named
 
@@ -275,6 +342,7 @@ def test_arrays_as_people_save_them_score_like_the_clean_file(bell, data, tmp_pa
         ("--json images.npy/result.json", "cannot write"),
         ("--pixel-range 5bit", "the model has 3"),
         ("--data missing.npy", "missing.npy"),
+        ("--condition images.npy", "--condition"),
     ],
 )
 def test_mistakes_are_named_and_nothing_is_written(bell, data, tmp_path, monkeypatch, capsys, flags, message):

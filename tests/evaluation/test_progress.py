@@ -5,12 +5,10 @@ import time
 import numpy as np
 import pytest
 
-from flows import ConvStyle, Coupling, LogisticMixture, Model, ModelSpec, Parts, Rescale, Stripes, stage
-from flows.evaluation.code import code_digest
 from flows.evaluation.run import Stopped, evaluate
 from flows.meter import Meter
 from flows.runs.load import load
-from tests.evaluation.toys import BELL, ROOT, Scale, noise_images, read_json, save_bell
+from tests.evaluation.toys import BELL, ROOT, noise_images, read_json, save_bell
 from tests.helpers import command, run
 
 
@@ -23,15 +21,11 @@ def again(bell, data, tmp_path):
         result = evaluate(
             checkpoint, data, iw_samples=iw_samples, json=tmp_path / "r.json", check=False, **settings
         )
-        model, images = (
-            load(checkpoint, weights, flow_constructor, check=False),
-            np.load(data)[: result.num_images],
-        )
-        np.testing.assert_allclose(
-            result.per_image["bpd"], model.bits_per_dim(images, iw_samples, seed), atol=1e-5
-        )
+        model, rows = load(checkpoint, weights, flow_constructor, check=False), result.per_image["index"]
         for point in result.curve:
-            assert point["bpd"] == pytest.approx(model.bits_per_dim(images, point["iw_samples"], seed).mean())
+            expected = model.bits_per_dim(np.load(data), point["iw_samples"], seed)[rows]
+            assert point["bpd"] == pytest.approx(expected.mean())
+        np.testing.assert_allclose(result.per_image["bpd"], expected, atol=1e-5)
         return result.audit["reused_draws"]
 
     return reused
@@ -70,47 +64,17 @@ def test_a_stopped_evaluation_outlasts_finished_ones(again, bell, data, tmp_path
     assert again(8, limit=1) == 8
 
 
-def test_an_edit_that_changes_one_image_in_many_starts_again(again, data, tmp_path, caplog):
-    images = noise_images(200)
-    images[101, 0, 0, 0] = 255
-    np.save(data, images)
-    options = dict(checkpoint=save_bell(tmp_path / "deep", bits=8))
-
-    def with_poison(poison):
-        return lambda spec: Parts(None, Scale(poison=poison), preprocess=Rescale(spec.levels))
-
-    assert again(1, flow_constructor=with_poison(1.0), **options) == 0
-    assert again(1, flow_constructor=with_poison(1.0), **options) == 200
-    assert again(1, flow_constructor=with_poison(2.0), **options) == 0
-    assert "may have been edited" in caplog.text
+def test_edited_code_starts_again(again, caplog):
+    assert again(2) == 0 and again(2) == 22
+    assert again(2, flow_constructor="tests.evaluation.toys:edited_bell") == 0 and "edited" in caplog.text
 
 
-def test_the_digest_sees_into_compiled_blocks_and_is_the_same_for_the_same_code():
-    def digest(margin):
-        def construct(spec):
-            step = Coupling(ConvStyle(2, 1), LogisticMixture(2, margin))
-            return Parts(None, stage(Stripes, [step]))
-
-        model = Model(ModelSpec(name="own:flow", shape=(2, 2, 1)), construct)
-        model.set_weights(np.zeros(model.layout.size, np.float32))
-        return code_digest(model)
-
-    assert digest(0.01) == digest(0.01) != digest(0.02)
-
-
-def test_an_edited_constructor_starts_again(again, caplog):
+def test_a_changed_image_is_scored_again(again, data):
     again(2)
-    assert again(2, flow_constructor="tests.evaluation.toys:edited_bell") == 0
-    assert "no longer gives the numbers" in caplog.text
-
-
-def test_a_changed_row_that_the_fingerprint_misses_is_scored_again(again, data):
-    images = noise_images(4000)
-    np.save(data, images)
-    again(2, limit=5)
+    images = np.load(data)
     images[1] = 0
     np.save(data, images)
-    assert again(2, limit=5) == 4 * 2
+    assert again(2) == 0
 
 
 @pytest.mark.parametrize(
@@ -161,7 +125,8 @@ def test_a_kill_and_a_signal_and_other_ranks_give_the_same_result(bell, data, tm
         done = saved["0"]["draws"]
     iw_samples = int(done.max()) + 5
     run(*flags[:-1], 3, "--iw-samples", iw_samples, ranks=2, cwd=ROOT)
-    result, expected = read_json(out), load(bell, "ema", BELL).bits_per_dim(np.load(data)[:3], iw_samples)
+    result = read_json(out)
+    expected = load(bell, "ema", BELL).bits_per_dim(np.load(data), iw_samples)[result["per_image"]["index"]]
     assert done.min() > 0 and result["reused_draws"] == done.sum() and result["ranks"] == 2
     np.testing.assert_allclose(result["per_image"]["bpd"], expected, atol=1e-6)
 

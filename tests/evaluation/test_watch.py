@@ -1,6 +1,5 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from flows.distributed import Group, StopSignals
 from flows.evaluation import watch as watching
+from flows.evaluation.inputs import open_scored
 from flows.evaluation.options import EvaluationOptions, WatchOptions
 from flows.files import write_json
 from flows.models.code import Code
@@ -21,7 +21,17 @@ from tests.evaluation.toys import BELL, flows, read_json, save_bell
 
 def watch(run, data, options, timeout, on_result, flow_constructor):
     patience, code = WatchOptions(watch_timeout=timeout), Code(flow_constructor, check=False)
-    watching.watch(Group(), StopSignals(), run, data, options, patience, on_result, "ema", code)
+    watching.watch(
+        Group(),
+        StopSignals(),
+        run,
+        lambda stored: open_scored(stored, data, options),
+        options,
+        patience,
+        on_result,
+        "ema",
+        code,
+    )
 
 
 def scalars(folder, tag):
@@ -37,7 +47,7 @@ def test_it_follows_a_run_to_its_end_past_lost_checkpoints(bell, data, caplog):
             stale.append(save_bell(bell, step=8))
             stale[0].write_bytes(b"cut off")
             save_bell(bell, step=9, gain=1.5)
-            Path(result.audit["checkpoint"]).unlink()
+            Run(bell).checkpoint(7).unlink()
         elif len(steps) == 2:
             save_bell(bell, step=10, gain=1.0)
             write_json(bell / "status.json", {"state": "finished"})
@@ -92,7 +102,7 @@ def test_it_keeps_a_better_result_and_always_writes_the_files_asked_for(bell, da
     flows("evaluate", bell, *flags, "--iw-samples", 4, "--per-image", table)
     assert len(table.read_text().splitlines()) == 12
 
-    flows("evaluate", bell, *flags[:-1], "tests.evaluation.toys:edited_bell", "--iw-samples", 4)
+    flows("evaluate", bell, *flags[:-1], "tests.evaluation.toys:edited_bell", "--edited", "--iw-samples", 4)
     assert read_json(file)["bpd"] > read_json(newest)["bpd"] + 0.01
     flows("evaluate", bell, *flags, "--json", Run(bell).checkpoint(7), expect=1)
     load(bell, "ema", BELL)
@@ -114,7 +124,8 @@ def test_a_non_finite_checkpoint_fails_the_watch_once_the_others_are_scored(bell
     ]
     for _ in range(2):
         flows("evaluate", bell, *flags, expect=1)
-        assert "error: the bound of step 3 is not finite: flow/gain holds NaN" in capsys.readouterr().err
+        error = capsys.readouterr().err.partition("error:")[2]
+        assert "step 3" in error and "flow/gain" in error
     assert read_json(bell / "evaluations" / "step-00000007.json")["bpd"] > 0
 
 

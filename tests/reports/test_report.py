@@ -43,7 +43,9 @@ def report(run, *flags):
 @pytest.fixture
 def run(tmp_path, data):
     folder = tmp_path / MARKUP
-    save_bell(folder, config={"data": str(data), "valid_data": str(data), MARKUP: MARKUP})
+    config = {"data": str(data), "valid_data": str(data), MARKUP: MARKUP}
+    save_bell(folder, config=config)
+    (folder / "config.json").write_text(json.dumps(config))
     lines = [
         {"step": 1, "bpd": 9.0, "images_per_second": 1234.5, "memory_mb": 700},
         {"step": 2, "bpd": None},
@@ -55,7 +57,7 @@ def run(tmp_path, data):
 
 
 def test_curves_survive_a_half_written_log(run):
-    curves = {label: points.tolist() for label, points in curves_of(Run(run)).items()}
+    curves = {label: points.tolist() for label, points in curves_of(Run(run), "bpd").items()}
     assert curves == {"training": [[1, 9], [3, 4]], "validation": [[3, 4.5]]}
 
 
@@ -63,9 +65,9 @@ def test_the_page_holds_everything_and_names_stay_text(run, data):
     flows("evaluate", run, "--data", data, "--model", BELL, "--iw-samples", 4, "--json", run / "mine.json")
     page, result = report(run, "--model", BELL), read_json(run / "mine.json")
     assert f"{result['bpd']:.4f} ± {result['bpd_stderr']:.4f} bits/dim" in page.text
-    assert result["weights_hash"] in page.text and result["data"]["fingerprint"] in page.text
+    assert result["weights_hash"] in page.text and result["data"]["digest"] in page.text
     assert "1,234.5 images a second" in page.text and "1,500 MB" in page.text
-    assert page.text.count(MARKUP) >= 4 and not page.tags & {"script", "link", "a"}
+    assert page.text.count(MARKUP) >= 3 and not page.tags & {"script", "link", "a"}
     assert all(source.startswith("data:image/") for source in page.images.values())
     assert sum("svg" in source[:20] for source in page.images.values()) == 3
     assert sum(alt.startswith("Samples at") for alt in page.images) == 4

@@ -2,12 +2,15 @@
 
 import csv
 import json
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from flows import FlowsError
 from flows.files import write_json
 from flows.reports.compare import compare
 from flows.runs.layout import Run
@@ -74,6 +77,50 @@ def test_seeds_are_grouped_and_their_deviation_is_kept_from_the_error_over_image
     assert {(31, 119, 180), (255, 127, 14)} <= colours and (44, 160, 44) not in colours
 
 
+@pytest.fixture
+def qualified(run):
+    """Two seeds of a plain result, and a better one with every kind of qualifier."""
+    fields = {
+        "data": {"count": 5000, "record": {"resizing": {"images": 5000}}},
+        "estimate": {"confidence": 0.95, "images_at_k": 4},
+        "bpd_tolerance": 0.00087,
+        "images_trained_on": 3,
+        "chosen_on_these_images": True,
+        "warnings": ["3 are in the training data", "7 are grey"],
+    }
+    return [run("a0", 0)[0], run("a1", 1)[0], run(NASTY, 0, 2.9, fields, lr=0.01)[0]]
+
+
+def test_whatever_qualifies_a_figure_is_visible_in_every_format(qualified, tmp_path):
+    table = compare(qualified, names=["Baseline", "Ours"])
+    latex = "\n".join(line for line in table.latex().splitlines() if not line.startswith("%"))
+    for text in table.summary(), table.markdown(), latex, table.csv(), json.dumps(table.to_json()):
+        for words in "Ours", "10 of its 5,000", "0.00087", "3 of the 10", "resized", "best", "grey":
+            assert words in text
+    assert table.groups[0].notes == [] and [row.num_images for row in table.groups] == [10, 10]
+    assert latex.count(r"\textbf") == 1 and rf"\textbf{{{table.groups[1].bpd:.4f}}}" in latex
+    assert rf"{table.groups[0].bpd:.4f} $\pm$ {table.groups[0].bpd_seed_sd:.4f}" in latex
+
+
+def test_names_go_to_rows_or_to_results(qualified):
+    assert [row.name for row in compare(qualified, names=["A", "A", "B"]).groups] == ["A", "B"]
+    assert [row.name for row in compare(qualified, names=["A", "B", "C"]).groups] == ["A", "B", "C"]
+    with pytest.raises(FlowsError, match="--names"):
+        compare(qualified, names=["A"])
+
+
+def test_the_latex_table_compiles_and_fits_a_page(qualified, tmp_path):
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex")
+    compare(qualified, names=["[Baseline]", NASTY], table=tmp_path / "t.tex")
+    body = r"\begin{table}\centering\input{t}\end{table}"
+    paper = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    (tmp_path / "paper.tex").write_text(paper)
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
+
+
 def test_one_run_never_passes_for_several_seeds(run):
     first, later = run("a", 0)[0], run("b", 0, fields={"step": 9})[0]
     table = compare([first, later, first])
@@ -95,7 +142,7 @@ def test_runs_that_differ_in_an_earlier_stage_or_their_origin_are_not_grouped(ru
 
 def test_it_warns_where_rows_do_not_compare(run):
     def imagenet(version):
-        return {"data": {"record": {"version": version}}}
+        return {"data": {"count": 10, "record": {"version": version}}}
 
     fewer = {"per_image": {name: values[:4] for name, values in read_json(RELEASED)["per_image"].items()}}
     changes = [
@@ -107,8 +154,9 @@ def test_it_warns_where_rows_do_not_compare(run):
     ]
     table = compare([run(f"r{seed}", seed, fields=fields)[0] for seed, fields in enumerate(changes)])
     assert [group.difference is None for group in table.groups] == [True, False, True, True, True]
+    assert r"\textbf" not in table.latex() and "K differs" in table.latex()
     assert table.groups[1].difference_stderr > 0.1  # not paired, since no K is in both
-    for words in "K differs (4, 64)", "bits differ", "p(x | y)", "data differ", "versions of ImageNet":
+    for words in "K differs (4, 64)", "bits differ", "conditional", "data differ", "versions of ImageNet":
         assert sum(words in warning for warning in table.warnings) == 1
 
 
@@ -118,14 +166,9 @@ def test_names_stay_text_and_only_earlier_tables_are_replaced(run, tmp_path, cap
         for name in "t.md", "t.tex", "t.csv":
             flows("compare", *paths, "--table", tmp_path / name)
         flows("compare", *paths, "--plot", tmp_path / "t.pdf")
-    assert (
-        (tmp_path / "t.md")
-        .read_text()
-        .splitlines()[2]
-        .startswith(r"| =a\|b\_c \& \$\\x{ 100% \<i\>\*  | 1 |")
-    )
-    latex = r"=a\textbar{}b\_c \& \$\textbackslash{}x\{ 100\% \textless{}i\textgreater{}{*}  & 1 &"
-    assert (tmp_path / "t.tex").read_text().splitlines()[4].startswith(latex)
+    assert (tmp_path / "t.md").read_text().splitlines()[2].startswith(r"| =a\|b\_c \& \$\\x{ 100% \<i\>\* ")
+    latex = r"=a\textbar{}b\_c \& \$\textbackslash{}x\{ 100\% \textless{}i\textgreater{}{*} "
+    assert latex in (tmp_path / "t.tex").read_text()
     assert list(csv.reader((tmp_path / "t.csv").read_text().splitlines()))[1][0] == f"'{NASTY[:-1]} "
 
     paper = tmp_path / "paper.tex"
