@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from flows.data import versions
+from flows.ingest import versions
 from tests.evaluation.toys import BELL, ROOT, flows, noise_images, read_json
 from tests.ingest.builders import pngs, write_tar
 
