@@ -13,16 +13,15 @@ import functools
 import os
 import pkgutil
 import sys
-import types
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import pydantic
 from annotated_types import Interval
 
-from flows.errors import FlowsError, unknown
+from flows.errors import FlowsError
 
 Count = Annotated[int, Interval(ge=0)]
 Positive = Annotated[int, Interval(ge=1)]
@@ -30,8 +29,6 @@ Amount = Annotated[float, Interval(ge=0)]
 Seed = Annotated[int, Interval(ge=0, lt=2**63)]
 
 _RULES = pydantic.ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
-_NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", Path: "a path", str: "text"}
-_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 class Checked:
@@ -55,19 +52,19 @@ def convert(what: str, value: Any, kind: Any, parse: bool = False) -> Any:
         return value
     if typing.get_origin(kind) is tuple and not isinstance(value, list | tuple):
         value = (value,)
+    adapter, value = _adapter(kind), os.fspath(value) if isinstance(value, os.PathLike) else value
     try:
-        result = _adapter(kind).validate_python(os.fspath(value) if isinstance(value, os.PathLike) else value)
-        if parse or not _is_stretch(value, result):
-            return result.expanduser() if isinstance(result, Path) else result
-    except (pydantic.ValidationError, OverflowError, RuntimeError):
-        pass
-    parts = list(_parts(kind))
-    if choices := [str(c) for p in parts if typing.get_origin(p) is Literal for c in typing.get_args(p)]:
-        raise unknown(what, str(value), choices)
-    noun = next((noun for part in parts for known, noun in _NOUNS.items() if part is known), str(kind))
-    ranges = [bound for part in parts if isinstance(part, Interval) for bound in _bounds(part)]
-    listed = "a list, each " if any(typing.get_origin(part) in (tuple, list) for part in parts) else ""
-    raise FlowsError(f"{what} must be {listed}{', '.join([noun, *ranges])}, not {value!r:.60}")
+        result = adapter.validate_python(value)
+        # Only strict pydantic refuses "1" and True as numbers, but it refuses 1e3 as a whole number too.
+        text_as_number = isinstance(value, str) and isinstance(result, int | float)
+        if not parse and (text_as_number or isinstance(value, bool) != isinstance(result, bool)):
+            adapter.validate_python(value, strict=True)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]["msg"].replace("Input should", "must")
+        raise FlowsError(f"{what} {problem}, not {value!r:.60}") from None
+    if isinstance(value, str) and not value and not parse:
+        raise FlowsError(f"{what} must not be empty")
+    return Path(os.path.expanduser(result)) if isinstance(result, Path) else result
 
 
 def flag(name: str) -> str:
@@ -98,26 +95,6 @@ def function_name(function: Callable) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def _is_stretch(value: Any, result: Any) -> bool:
-    """Whether pydantic went too far: it reads True and "1" as numbers, and "" as the current folder."""
-    if isinstance(value, str):
-        return not value or isinstance(result, int | float)
-    return isinstance(value, bool) != isinstance(result, bool)
-
-
 @functools.cache
 def _adapter(kind: Any) -> pydantic.TypeAdapter:
     return pydantic.TypeAdapter(kind, config=_RULES)
-
-
-def _parts(kind: Any) -> typing.Iterator[Any]:
-    """A type, and all the types and annotations inside it."""
-    yield kind
-    if typing.get_origin(kind) in (Annotated, typing.Union, types.UnionType, tuple, list):
-        for inner in typing.get_args(kind):
-            yield from _parts(inner)
-
-
-def _bounds(interval: Interval) -> list[str]:
-    values = {words: getattr(interval, name) for name, words in _BOUNDS.items()}
-    return [f"{words} {value:,}" for words, value in values.items() if value is not None]

@@ -20,6 +20,7 @@ from flows.runs.layout import Record, Run, step_of, steps_in
 from flows.runs.lock import FolderLock
 from flows.runs.mirror import Mirror
 from flows.runs.transcript import Transcript
+from flows.upgrade.run import upgrade_config
 
 log = logging.getLogger("flows")
 
@@ -81,7 +82,7 @@ class RunFolder(Run):
                 record = record or read_checkpoint(path, groups=()).config
         has_results = checkpoints or (self.metrics.is_file() and self.metrics.stat().st_size)
         if record and {"spec", "images"} <= record.keys():
-            return record if has_results else None
+            return upgrade_config(record) if has_results else None
         if (
             has_results
             or self.config.exists()
@@ -152,7 +153,8 @@ class RunFolder(Run):
         self._delete(path for path in self.grids() if step_of(path) > step)
         if self.metrics.exists():
             validated = -1 if validated_step is None else validated_step
-            kept = [x for x in self.read_metrics() if x["step"] <= (validated if "valid_bpd" in x else step)]
+            lines = self.read_metrics()
+            kept = [line for line in lines if line["step"] <= (validated if "valid_images" in line else step)]
             write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
         self._link_best(best_step)
 

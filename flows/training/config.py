@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import tyro
 from annotated_types import Interval
 
 from flows.data.options import ArrayOptions
 from flows.distributed import ClusterOptions
-from flows.errors import FlowsError
 from flows.evaluation.options import MAX_IW_SAMPLES
 from flows.models.spec import ModelSettings
 from flows.settings import Amount, Checked, Count, Positive, Seed
@@ -25,52 +25,64 @@ class Policy(enum.Enum):
 
     FREE = "a resume may change it"
     REOPENS = "a resume may change it, and a finished run then goes on"
-    ORIGIN = "it says how the run began, so a resume may leave it out"
     PER_RANK = "hosts may differ in it"
 
 
-BY_PRESET = "a mark for a setting whose default the default preset replaces, so that --help does not show it"
+T = TypeVar("T")
+ByPreset = Annotated[T, tyro.conf.arg(help_behavior_hint="(default: the preset's)")]
+Maybe = Annotated[T | None, tyro.conf.arg(help_behavior_hint="")]
 
 Batch = Annotated[int, Interval(ge=1, le=1 << 20)]
 AboveZero = Annotated[float, Interval(gt=0)]
 Decay = Annotated[float, Interval(ge=0, lt=1)]
 Fraction = Annotated[float, Interval(gt=0, le=1)]
-Images = Annotated[Path | None, Policy.FREE, Policy.PER_RANK]  # a resume compares their content instead
+Location = Annotated[Maybe[Path], Policy.FREE, Policy.PER_RANK]  # a resume compares what is there instead
+Function = Annotated[str | Callable[..., Any], tyro.conf.arg(constructor=str, metavar="NAME")]
 
 
 @dataclass(frozen=True)
 class Inputs(Checked):
-    """The images."""
+    """The images, and what is known about each."""
 
-    data: Images = None
-    """A folder with train_HxW.npy and valid_HxW.npy, or the training file alone. Required."""
-    valid_data: Images = None
+    valid_data: Location = None
     """The validation file, if it is not in the --data folder."""
-    test_data: Images = None
+    test_data: Location = None
     """Images for the closing evaluation only."""
     holdout: Count = 0
-    """Validate on this many images from the end of the training file, and do not train on them."""
-    flip: bool = False
-    """Mirror half of the training images left to right."""
+    """Validate on this many random images of the training file, and do not train on them."""
     labels: bool = False
     """Condition the flow on the class labels that lie beside the images, as NAME.labels.npy."""
+    condition: Location = None
+    """A .npy file with a vector or an image for each training image, to condition the flow on."""
+    valid_condition: Location = None
+    """The same for the validation images."""
+    test_condition: Location = None
+    """The same for --test-data."""
+    continuous: bool = False
+    """The data are real values, not pixel levels. Scores are then in nats per dimension."""
+    flip: bool = False
+    """Mirror half of the training images, and their conditions, left to right."""
+    shift: Annotated[float, Interval(ge=0, le=0.5)] = 0.0
+    """Shift each training image at random by up to this fraction of its height and width."""
+    transform: Maybe[Function] = None
+    """module:function that changes each training example: (x, condition, rng) -> (x, condition)."""
 
 
 @dataclass(frozen=True)
 class Limits(Checked):
     """When to stop: at the first limit reached. Steps and minutes are totals over all restarts."""
 
-    steps: Annotated[Count | None, BY_PRESET] = None
+    steps: ByPreset[Count | None] = None
     """The last step, counted over all restarts."""
-    n_epochs: AboveZero | None = None
+    n_epochs: Maybe[AboveZero] = None
     """Passes over the training images by all ranks together, instead of --steps."""
-    minutes: AboveZero | None = None
+    minutes: Maybe[AboveZero] = None
     """Wall-clock time, start-up included."""
-    closing_seconds: Annotated[Amount, BY_PRESET] = 0.0
+    closing_seconds: ByPreset[Amount] = 0.0
     """Time within --minutes, at most a tenth of it, left for the closing validation, grid and evaluation."""
-    patience: Positive | None = None
+    patience: Maybe[Positive] = None
     """Stop after this many validations in a row without a new best."""
-    target_bpd: Amount | None = None
+    target_bpd: Maybe[Amount] = None
     """Stop once validation bits/dim is at most this."""
     max_skipped: Positive = 10
     """This many non-finite steps in a row count as divergence."""
@@ -87,11 +99,11 @@ class Limits(Checked):
 class ScheduleOptions(Checked):
     """The learning rate."""
 
-    lr: Annotated[Amount, BY_PRESET] = 1e-3
+    lr: ByPreset[Amount] = 1e-3
     """The rate at the end of the warm-up."""
-    warmup_steps: Annotated[Count, BY_PRESET] = 100
+    warmup_steps: ByPreset[Count] = 100
     """Steps over which the rate rises linearly from 0."""
-    lr_schedule: Annotated[str | Callable[[int], float], BY_PRESET] = "constant"
+    lr_schedule: ByPreset[Function] = "constant"
     """After the warm-up: constant, linear, cosine, exponential, piecewise, or module:function of the step."""
     lr_floor: Amount = 0.0
     """Where linear, cosine and exponential end."""
@@ -111,11 +123,13 @@ class ScheduleOptions(Checked):
 class OptimizerOptions(Checked):
     """The update."""
 
-    optimizer: Annotated[Literal["adam", "adamw", "adamax", "adamp", "soap"], BY_PRESET] = "adam"
-    """The update rule. swift takes soap, and other presets their authors'."""
-    beta1: Annotated[Decay, BY_PRESET] = 0.9
+    loss: Maybe[Function] = None
+    """module:function from the forward pass to each image's loss in nats, to minimise in place of -log w."""
+    optimizer: ByPreset[Function] = "adam"
+    """The update rule: adam, adamw, adamax, glow-adamax, adamp, soap, or your own module:Class."""
+    beta1: ByPreset[Decay] = 0.9
     """Decay of the gradient's running mean."""
-    beta2: Annotated[Decay, BY_PRESET] = 0.999
+    beta2: ByPreset[Decay] = 0.999
     """Decay of its running square."""
     epsilon: AboveZero = 1e-8
     """Added to the update's denominator."""
@@ -123,7 +137,7 @@ class OptimizerOptions(Checked):
     """Decoupled decay per unit of learning rate, for adamw, adamp and soap."""
     max_grad_norm: Amount = 1.0
     """Clip the gradient, in nats per image, to this global norm; 0 turns clipping off."""
-    ema_decay: Annotated[Decay, BY_PRESET] = 0.999
+    ema_decay: ByPreset[Decay] = 0.999
     """Decay of the moving average of the weights."""
     ema_ramp: bool = True
     """Hold that decay under (1 + t) / (10 + t), so that short runs forget their initial weights."""
@@ -135,21 +149,14 @@ class OptimizerOptions(Checked):
 class Origin(Checked):
     """Where a new run's weights come from, if not from data-dependent initialisation."""
 
-    restore_checkpoint: Annotated[Path | None, Policy.PER_RANK] = None
-    """Start from this checkpoint's step, weights and optimiser."""
-    init_from: Annotated[Path | None, Policy.PER_RANK] = None
-    """Start from this checkpoint's weights, at step 0 with a fresh optimiser."""
+    restore_checkpoint: Annotated[Maybe[Path], Policy.PER_RANK] = None
+    """Start from the step, weights and optimiser of this checkpoint, or of a run's newest."""
+    init_from: Annotated[Maybe[Path], Policy.PER_RANK] = None
+    """Start from the weights of this checkpoint, or of a run's best, at step 0 with a fresh optimiser."""
     init_weights: Literal["ema", "raw"] = "ema"
     """Which of its weights --init-from takes."""
     init_only: tuple[str, ...] = ()
     """Take only the parameters under these paths; the others are initialised as usual."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.restore_checkpoint and self.init_from:
-            raise FlowsError("--restore-checkpoint and --init-from both name the starting weights: drop one")
-        if self.init_only and not self.init_from:
-            raise FlowsError("--init-only picks parts of a checkpoint: give --init-from too")
 
 
 @dataclass(frozen=True)
@@ -162,7 +169,7 @@ class Saving(Checked):
     """Longest time between checkpoints, or a fifth of --minutes if that is less; 0 for no limit."""
     keep_last: Count = 3
     """Keep this many of the newest, and the best; 0 keeps all."""
-    mirror: Annotated[str | None, Policy.PER_RANK] = None
+    mirror: Annotated[Maybe[str], Policy.PER_RANK] = None
     """Also copy checkpoints to this folder: any tf.io.gfile path."""
 
 
@@ -170,20 +177,20 @@ class Saving(Checked):
 class Monitoring(Checked):
     """Logs, validation and samples. Each also happens at the end; an interval of 0 means only then."""
 
-    steps_per_log: Annotated[Count, BY_PRESET] = 100
+    steps_per_log: ByPreset[Count] = 100
     """Steps between lines of metrics.jsonl."""
-    steps_per_val: Annotated[Count, BY_PRESET] = 1000
+    steps_per_val: ByPreset[Count] = 1000
     """Steps between validations."""
-    valid_limit: Count | None = None
-    """Validate on the first N images, or with 0 not at all. Default: 256, fewer in a very short run."""
-    steps_per_samples: Annotated[Count, BY_PRESET] = 5000
+    valid_limit: Maybe[Count] = None
+    """Validate on this many random images; 0 for no validation. Default: 256, fewer in a very short run."""
+    steps_per_samples: ByPreset[Count] = 5000
     """Steps between sample grids."""
     sample_count: Annotated[int, Interval(ge=0, le=4096)] = 16
     """Images in a grid; 0 for no grids."""
     iw_samples: Annotated[int, Interval(ge=0, le=MAX_IW_SAMPLES)] = 1
     """Importance samples of the closing evaluation; 0 skips it."""
-    eval_limit: Positive | None = None
-    """Images in the closing evaluation. Default: all of --test-data, or else as many as validation takes."""
+    eval_limit: Maybe[Positive] = None
+    """Images in the closing evaluation. Default: all of --test-data, or else up to 1,024."""
     profile_steps: Count = 0
     """Write a profiler trace of this many steps, after the first."""
     debug: bool = False
@@ -194,10 +201,10 @@ class Monitoring(Checked):
 class Execution(Checked):
     """How a step is computed and checked. These change results only by rounding."""
 
-    micro_batch: Annotated[Batch | None, Policy.PER_RANK] = None
+    micro_batch: Annotated[Maybe[Batch], Policy.PER_RANK] = None
     """Images per forward and backward pass; their gradients are added up. Default: as many as fit."""
     recompute: bool = True
-    """Recompute activations in the backward pass instead of holding them."""
+    """Recompute activations for the gradient when memory is too small to keep them."""
     deterministic: bool = False
     """Use only GPU operations that repeat bit for bit, at some cost in speed."""
     plain: bool = False
@@ -212,27 +219,28 @@ class Execution(Checked):
 class TrainConfig:
     """The settings of one run."""
 
-    logdir: Annotated[Path | None, Policy.FREE, Policy.PER_RANK] = None
+    data: Location = None
+    """A folder with train_HxW.npy and valid_HxW.npy, or the training file alone. Required."""
+    logdir: Location = None
     """The run folder. Required."""
-    model: str | None = None
+    model: Maybe[str] = None
     """A preset or module:function. Default: the model of the checkpoint to start from, or else swift."""
-    total_bs: Annotated[Batch, BY_PRESET] = 32
+    total_bs: Annotated[ByPreset[Batch], tyro.conf.arg(aliases=["--batch-size"])] = 32
     """Images per step, over all ranks."""
     init_bs: Batch = 64
     """Images for data-dependent initialisation."""
     seed: Seed = 0
     """Keys the initial weights, the order of the data and all noise."""
-    precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
-    """What the networks multiply in. tf32 acts on GPUs only, and float16 brings dynamic loss scaling."""
-    model_args: Annotated[dict[str, Any], Policy.FREE] = field(default_factory=dict)
+    precision: Maybe[Literal["float32", "tf32", "bfloat16", "float16"]] = None
+    """Of the networks' products in a step. Default: float32 on a CPU; on a GPU, tf32 or the preset's."""
+    model_args: Annotated[dict[str, Any], Policy.FREE, tyro.conf.Suppress] = field(default_factory=dict)
     """Keyword arguments of your constructor, coupling or conditioner."""
     inputs: Inputs = field(default_factory=Inputs)
     limits: Annotated[Limits, Policy.REOPENS] = field(default_factory=Limits)
-    # A resume compares the model that these give instead.
-    architecture: Annotated[ModelSettings, Policy.FREE] = field(default_factory=ModelSettings)
+    architecture: ModelSettings = field(default_factory=ModelSettings)
     schedule: ScheduleOptions = field(default_factory=ScheduleOptions)
     update: OptimizerOptions = field(default_factory=OptimizerOptions)
-    origin: Annotated[Origin, Policy.ORIGIN] = field(default_factory=Origin)
+    origin: Origin = field(default_factory=Origin)
     saving: Annotated[Saving, Policy.REOPENS] = field(default_factory=Saving)
     monitoring: Annotated[Monitoring, Policy.REOPENS] = field(default_factory=Monitoring)
     execution: Annotated[Execution, Policy.FREE] = field(default_factory=Execution)

@@ -1,23 +1,30 @@
-"""The images of a run: which they are, whether they are still the same, and what is wrong with them."""
+"""The images of a run: those that it trains on, those that choose its best checkpoint, and its test images."""
 
 import logging
-import math
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from flows.data.audit import content_warnings, count_seen
-from flows.data.options import PixelOptions, Shape, Split, show_shape
-from flows.data.provenance import Identity
-from flows.data.store import QUICK_BYTES, ImageSet, has_split, open_images, same_data
+from flows.data.examples import Examples
+from flows.data.options import ArrayOptions, Shape, show_shape
+from flows.data.store import ImageSet, has_split, open_images
+from flows.distributed import Group
 from flows.errors import FlowsError
-from flows.models.registry import presets
+from flows.files import PathLike, read_json
+from flows.runs.hashes import reuse_hashes, trained_on, validated_on
+from flows.runs.layout import Record, Run
+from flows.settings import flag
 from flows.training.config import TrainConfig
-from flows.training.settings import Settings, arrays_in
-from flows.training.state import State
+from flows.training.settings import Settings, arrays_in, checked, grouped, in_groups
+from flows.upgrade.run import upgrade_config
 
 log = logging.getLogger("flows")
+
+FEWEST_TEST_IMAGES = 64
+"""Fewer give too rough a figure to be worth setting apart from the validation images."""
 
 
 @dataclass(frozen=True)
@@ -25,30 +32,74 @@ class Datasets:
     train: ImageSet
     """The training file, less any images held out."""
     valid: ImageSet | None
-    """The images that choose the best checkpoint."""
+    """The images from which validation takes its sample."""
     test: ImageSet | None
-    """The images of the closing evaluation."""
-    has_test_data: bool
-    """Whether those were given for that purpose."""
-    labelled: bool
+    """Images that only the closing evaluation uses, if there are such."""
+    in_file_order: bool = False
+    """Whether the run holds out the last rows and validates on the first, in place of random samples."""
 
-    def labels(self, images: ImageSet) -> np.ndarray | None:
-        return images.labels() if self.labelled else None
-
-    def contents(self) -> dict[str, Any]:
-        """What tells each set from any other: all of its pixels, or of a large one a sample."""
+    @property
+    def sets(self) -> dict[str, ImageSet]:
         sets = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {name: images for name, images in sets.items() if images is not None}
+
+    def hash_once(self, group: Group, folder: PathLike) -> None:
+        """Rank 0 hashes every image, or finds the hashes in the run's `folder`, and sends them to the others.
+
+        Their later reads are checked against those hashes, so no rank can work on other data unnoticed.
+        """
+        group.require_same("their data", group.on_all(self._samples))
+
+        def hash_all() -> None:
+            for images in self.sets.values():
+                reuse_hashes(folder, images)
+                images.whole.identity()
+
+        group.on_chief(hash_all)
+        for images in self.sets.values():
+            images.share_hashes(lambda hashes: group.broadcast_array(hashes if group.is_chief else None))
+
+    def _samples(self) -> dict[str, Any]:
+        """Enough of each set to tell at once that a rank was given another file."""
         return {
-            name: images.full_identity()["content"] if _is_small(images) else images.identity()["fingerprint"]
-            for name, images in sets.items()
-            if images is not None
+            name: [
+                len(images),
+                images.sample(16).identity(),
+                images.has_labels and zlib.crc32(images.labels()),
+            ]
+            for name, images in self.sets.items()
         }
+
+    def without_leaks(self, config: TrainConfig, seen_before: np.ndarray | None) -> "Datasets":
+        """With no validation image that is trained on, or whose hash is in `seen_before`.
+
+        The test images are a benchmark, and stay whole: their evaluation gives the figure both ways.
+        """
+        seen = self.train.hashes()
+        seen = seen if seen_before is None else np.concatenate([seen, seen_before])
+        valid = self.valid
+        if valid is not None and (config.inputs.holdout or not self.in_file_order):
+            valid = _unseen(valid, seen, "validation")
+        return replace(self, valid=valid)
+
+    def validation(self, count: int) -> ImageSet | None:
+        """The `count` images that choose the best checkpoint. A larger count extends a smaller one."""
+        if self.valid is None or not count:
+            return None
+        if self.in_file_order:
+            return self.valid.select(np.arange(min(count, len(self.valid))))
+        return self.valid.sample(count, last=True)
+
+    def held_out(self, chosen_on: ImageSet | None) -> ImageSet | None:
+        """The images for a final score: where there are enough, others than those that were `chosen_on`."""
+        if self.test is not None or self.valid is None:
+            return self.test
+        return self.valid if chosen_on is None else _apart_from(self.valid, chosen_on.hashes())
 
     def require_classes(self, classes: int) -> None:
         """Refuse labels that a model of that many classes does not have, or that mean something else."""
-        for what, images in [("training", self.train), ("validation", self.valid), ("test", self.test)]:
-            if images is None:
-                continue
+        for name, images in self.sets.items():
+            what = {"train": "training", "valid": "validation"}.get(name, name)
             if (highest := images.labels().max()) >= classes:
                 raise FlowsError(
                     f"the {what} images have the label {highest}, but the classes are 0 to {classes - 1}"
@@ -59,80 +110,117 @@ class Datasets:
                     "mean something else: prepare both from the same classes"
                 )
 
-    def warn(self, bits: int, state: State) -> None:
-        """Say what would make this run's bits/dim misleading."""
-        for warning in content_warnings(self.train, bits):
-            log.warning("training images: %s", warning)
-        if self.valid is not None:
-            valid = self.valid.subset(0, QUICK_BYTES // math.prod(self.valid.shape))
-            seen = count_seen([self.train, *state.trained_before], valid, places=state.data_places)
-            if leak := seen.warning("validation images"):
-                log.log(logging.WARNING if seen.at_least else logging.INFO, "%s", leak)
-
 
 def open_datasets(
-    config: TrainConfig, settings: Settings, shape: Shape | None = None, validated_on: Identity | None = None
+    config: TrainConfig,
+    settings: Settings,
+    shape: Shape | None = None,
+    any_size: bool = False,
+    in_file_order: bool = False,
 ) -> Datasets:
-    """`shape` is the model's, if it has one already. `validated_on` is for a run that is being continued."""
-    inputs, options, arrays = config.inputs, config.arrays, arrays_in(settings)
-
-    def source(prefix: str, split: Split, shape: Shape | None, any_size: bool = False) -> ImageSet | None:
-        name, labels = f"{prefix}data", arrays.get(f"{prefix}labels")
-        if name not in arrays:
-            if labels is not None:
-                raise FlowsError(
-                    f"{prefix}labels= goes with an array as {name}=; a file's labels lie beside it"
-                )
-            return open_images(settings[name], split, options, shape, any_size) if name in settings else None
-        if inputs.labels and labels is None:
-            raise FlowsError(f"the array {name}= needs its labels too: give {prefix}labels=")
-        images = ImageSet.from_array(arrays[name], options, labels)
-        if shape and not any_size and images.shape != shape:
-            found, wanted = show_shape(images.shape), show_shape(shape or ())
-            raise FlowsError(f"{name} holds {found} images, but the model takes {wanted}")
-        return images
-
-    preset = presets().get(config.model or "")
-    if preset and preset.shape and inputs.data and not (shape or options.wanted_size):
-        own_size = replace(options, size=show_shape(preset.shape[:2]))
-        if any(inputs.data.glob(f"train_{own_size.size}.np[yz]")):  # settles a folder of several sizes
-            options = own_size
-    train = source("", "train", shape, any_size=bool(config.origin.init_from))
+    """The training images must have `shape`. With `any_size` it only chooses among the files of a folder."""
+    inputs, source = config.inputs, _opener(config, settings)
+    train = source("", shape, any_size)
     assert train is not None
-    valid, test = source("valid_", "valid", train.shape), source("test_", "valid", train.shape)
-    if valid is None and inputs.data and has_split(inputs.data, "valid", options):
-        valid = open_images(inputs.data, "valid", options, train.shape)
-    has_test_data, test = test is not None, test or valid
+    valid = source("valid_", train.shape, bool(inputs.transform))
+    test = source("test_", train.shape, bool(inputs.transform))
     if inputs.holdout:
-        if (kept := len(train) - inputs.holdout) < 1:
-            raise FlowsError(
-                f"--holdout {inputs.holdout} leaves none of the {len(train)} images: hold out fewer"
-            )
-        train, valid = train.subset(0, kept), train.subset(kept, len(train))
-        if _is_small(train.whole) and not same_data(validated_on, valid.identity()):
-            valid = _without_copies(valid, train, inputs.labels)
+        test = valid if test is None else test
+        valid = _hold_out(train, inputs.holdout, in_file_order)
+        train = train.without(valid)
     if valid is None and config.monitoring.valid_limit != 0:
-        file = f" (valid_{show_shape(train.shape[:2])}.npy)" if inputs.data else ""
+        file = f" (valid_{show_shape(train.shape[:2])}.npy)" if config.data else ""
         raise FlowsError(
-            f"{inputs.data or 'the array'} has no validation images{file}: give --valid-data FILE, "
+            f"{config.data or 'the array'} has no validation images{file}: give --valid-data FILE, "
             "take some from the training images with --holdout N, or do without with --valid-limit 0"
         )
-    return Datasets(train, valid, test or valid, has_test_data, inputs.labels)
+    return Datasets(train, valid, test, in_file_order)
 
 
-def _without_copies(held_out: ImageSet, train: ImageSet, labelled: bool) -> ImageSet:
-    """The images of `held_out` that are not in `train` too. If that leaves none, a later warning says so."""
-    rows = np.flatnonzero(~np.isin(held_out.checksums(), train.checksums()))
-    if len(rows) in (0, len(held_out)):
-        return held_out
-    log.warning(
-        "%d of the %d held-out images are duplicates of training images, so validation uses the other %d",
-        *(len(held_out) - len(rows), len(held_out), len(rows)),
-    )
-    labels = held_out.labels()[rows] if labelled else None
-    return ImageSet.from_array(held_out.read(rows), PixelOptions("8bit", "nhwc"), labels)
+def held_out_images(run_folder: PathLike) -> ImageSet:
+    """A run's test images, or else its validation images, with their labels or conditions.
+
+    Images that it trained on are left out. So are those that chose its best checkpoint, if enough remain.
+    """
+    run = [Run(run_folder), *Run(run_folder).stages()][-1]
+    stored: Record = upgrade_config(read_json(run.config) or {})
+    names = {"data", *in_groups("inputs", "arrays")} - {"transform"}
+    settings = checked({name: stored.get(name) for name in names}) | {"valid_limit": 0}
+    config, shape = grouped(settings), tuple(stored.get("spec", {}).get("shape", ())) or None
+    source = _opener(config, settings)
+    images = source("test_", shape, True) or source("valid_", shape, True)
+    if images is None and config.inputs.holdout and (train := source("", shape, True)):
+        reuse_hashes(run.path, train)
+        images = _hold_out(train, config.inputs.holdout, stored["in_file_order"])
+    if images is None:
+        raise FlowsError(f"{run.path} names no file of held-out images: give them with --data")
+    if (seen := trained_on(run.path)) is not None:
+        images = _unseen(images, seen, "held-out")
+    return images if (chosen_on := validated_on(run.path)) is None else _apart_from(images, chosen_on)
 
 
-def _is_small(images: ImageSet) -> bool:
-    """Whether it can be read through at start-up."""
-    return len(images) * math.prod(images.shape) <= QUICK_BYTES
+def as_image_set(examples: Examples, continuous: bool) -> ImageSet:
+    """Examples in memory, in the form that a model is fitted to and scored on."""
+    options = ArrayOptions(layout="nhwc", pixel_range=None if continuous else "8bit")
+    images = open_images(examples.x, "train", options, continuous=continuous)
+    if examples.condition is None:
+        return images
+    has_labels = examples.condition.ndim == 1
+    return images.with_labels(examples.condition) if has_labels else images.with_condition(examples.condition)
+
+
+def _opener(config: TrainConfig, settings: Settings) -> Callable[[str, Any, bool], ImageSet | None]:
+    """A function that opens data=, valid_data= or test_data=, by that prefix, with labels or conditions."""
+    inputs, arrays = config.inputs, arrays_in(settings)
+
+    def source(prefix: str, shape: Shape | None, any_size: bool) -> ImageSet | None:
+        name, labels = f"{prefix}data", arrays.get(f"{prefix}labels")
+        given, condition = settings.get(name), settings.get(f"{prefix}condition")
+        lacks_condition = bool(prefix) and "condition" in settings and condition is None
+        if given is None and prefix == "valid_" and config.data:
+            is_optional = inputs.holdout or config.monitoring.valid_limit == 0
+            if has_split(config.data, "valid", config.arrays) and not (lacks_condition and is_optional):
+                given = config.data
+        if labels is not None and name not in arrays:
+            raise FlowsError(f"{prefix}labels= goes with an array as {name}=; a file's labels lie beside it")
+        if given is None:
+            if prefix and condition is not None:
+                raise FlowsError(f"{flag(f'{prefix}condition')} goes with {flag(name)}: give both or neither")
+            return None
+        if lacks_condition:
+            raise FlowsError(
+                f"with --condition, {flag(name)} needs its own: give {flag(f'{prefix}condition')}"
+            )
+        if inputs.labels and name in arrays and labels is None:
+            raise FlowsError(f"the array {name}= needs its labels too: give {prefix}labels=")
+        split: Any = "valid" if prefix else "train"
+        images = open_images(given, split, config.arrays, shape, any_size, inputs.continuous)
+        images = images.with_labels(labels) if inputs.labels else images
+        return images if condition is None else images.with_condition(condition)
+
+    return source
+
+
+def _hold_out(images: ImageSet, count: int, in_file_order: bool) -> ImageSet:
+    if count >= len(images):
+        raise FlowsError(f"--holdout {count} leaves none of the {len(images)} images: hold out fewer")
+    if in_file_order:
+        return images.select(np.arange(len(images) - count, len(images)))
+    return images.sample(count, last=True)
+
+
+def _unseen(images: ImageSet, seen: np.ndarray, what: str) -> ImageSet:
+    """The `images` whose hashes are not `seen`; all of them if that would leave none."""
+    leaked = np.isin(images.hashes(), seen)
+    if leaked.all():
+        log.warning("all %s images are in the training data, so their score is not a held-out one", what)
+        return images
+    if leaked.any():
+        counts = f"{leaked.sum():,} of the {len(images):,}"
+        log.warning("%s %s images are in the training data, and are left out", counts, what)
+    return images.select(~leaked)
+
+
+def _apart_from(images: ImageSet, chosen_on: np.ndarray) -> ImageSet:
+    others = images.select(~np.isin(images.hashes(), chosen_on))
+    return others if len(others) >= FEWEST_TEST_IMAGES else images

@@ -11,13 +11,14 @@ import numpy as np
 from tqdm import tqdm
 
 from flows.backend import on_gpu, tf
+from flows.data.options import show_shape
 from flows.distributed import Group
 from flows.errors import FlowsError
 from flows.meter import Meter
 from flows.models.model import Model
 from flows.runs.events import EventWriter
 from flows.runs.folder import RunFolder
-from flows.runs.layout import Record
+from flows.runs.layout import Record, without_paths
 from flows.runs.transcript import Transcript
 from flows.training.config import TrainConfig
 from flows.training.state import State
@@ -32,18 +33,17 @@ class Monitor:
     def __init__(
         self,
         config: TrainConfig,
-        description: Record,
+        record: Record,
         model: Model,
         folder: RunFolder,
         group: Group,
         transcript: Transcript,
     ) -> None:
-        self._config, self._description, self._model = config, description, model
+        self._config, self._record, self._model = config, record, model
         self._folder, self._group, self._transcript = folder, group, transcript
-        self._images = description["images"]["train"]["count"]
+        self._images = record["images"]["train"]["count"]
         self._last_step = config.last_step(self._images)
-        self.loss, self._unit = ("bpd", "bits/dim") if model.has_bound else ("loss", "nats a value")
-        """The name of what is minimised. Only a bound on the probability of an image is called bits/dim."""
+        self._score, self._unit = model.space.score_name, model.space.unit
         self._events: EventWriter | None = None
         self._recorded: dict[str, float] = {}
         self._steps_taken, self._first_done_at, self._done = 0, 0.0, 0.0
@@ -55,16 +55,18 @@ class Monitor:
             self._profile = stack.enter_context(contextlib.ExitStack())
             if self._group.is_chief:
                 self._events = stack.enter_context(EventWriter(self._folder.tensorboard))
-                settings = self._description | self._description["spec"] | self._model.spec.model_args
-                self._events.hparams({k: v for k, v in settings.items() if not isinstance(v, dict | None)})
+                settings = without_paths(self._record) | self._record["spec"] | self._model.spec.model_args
+                self._events.hparams(
+                    {k: v for k, v in settings.items() if not isinstance(v, dict | None) and k != "given"}
+                )
             yield
 
     def announce(self) -> None:
         config, model, steps = self._config, self._model, self._last_step
-        images = (
-            f"{self._images:,} training images of {'x'.join(map(str, model.shape))}, {model.levels} levels"
-        )
-        images += f", {model.spec.classes} classes" if model.spec.classes else ""
+        spec, images = model.spec, f"{self._images:,} training images of {show_shape(model.shape)}"
+        images += ", real values" if model.space.continuous else f", {spec.levels} levels"
+        images += f", {spec.classes} classes" if spec.classes else ""
+        images += f", conditions of {show_shape(spec.condition_shape)}" if spec.condition_shape else ""
         log.info(
             "%s: %s parameters; %s; batch %d", config.model, f"{model.layout.size:,}", images, config.total_bs
         )
@@ -93,7 +95,7 @@ class Monitor:
                 ((self._last_step or math.inf) - state.step) * pace, (deadline or math.inf) - state.seconds
             )
             speed = f"{self._config.total_bs / pace:.1f} images/s, {tqdm.format_interval(max(left, 0))} left"
-        loss = f"{sums[self.loss] / sums['count']:.4f} {self._unit}" if sums else "not finite"
+        loss = f"{sums[self._score] / sums['count']:.4f} {self._unit}" if sums else "not finite"
         line = f"step {state.step}: {loss}, {speed}"
         if (logged or first) and not self._meter.has_bar:
             log.info("%s", line)
@@ -114,10 +116,11 @@ class Monitor:
     def record(self, values: dict[str, float]) -> None:
         self._recorded |= {name: float(value) for name, value in values.items()}
 
-    def log(self, state: State, lr: float) -> None:
-        """One line for the steps since the last: means over those that were not skipped."""
+    def line(self, state: State, lr: float) -> dict[str, float]:
+        """The metrics of the steps since the last log: means over those that were not skipped."""
         images = (state.step - self.logged_step) * self._config.total_bs
-        values = {name: total / state.sums["count"] for name, total in state.sums.items() if name != "count"}
+        values = {"step": state.step, "seconds": state.seconds}
+        values |= {name: total / state.sums["count"] for name, total in state.sums.items() if name != "count"}
         values |= {
             "lr": lr,
             "images_per_second": images / (state.seconds - self._logged_seconds),
@@ -128,50 +131,53 @@ class Monitor:
         }
         if self._config.precision == "float16":
             values["loss_scale"] = state.loss_scale
-        self._write(state, self._recorded | values)
-        self.logged_step, self._logged_seconds, self._recorded = state.step, state.seconds, {}
+        return values
+
+    def log(self, line: dict[str, float]) -> None:
+        self._write(line | {name: value for name, value in self._recorded.items() if name not in line})
+        self.logged_step, self._logged_seconds, self._recorded = int(line["step"]), line["seconds"], {}
+
+    def validation_line(self, state: State) -> dict[str, float]:
+        """The latest validation, if there is one."""
+        if state.valid_score is None:
+            return {}
+        return {f"valid_{self._score}": state.valid_score, "valid_images": state.valid_count}
 
     def log_validation(self, state: State) -> None:
-        if state.valid_bpd is None:
+        if state.valid_score is None:
             log.warning("step %d: the validation score is not finite", state.step)
             return
-        self._write(state, {f"valid_{self.loss}": state.valid_bpd, "valid_images": state.valid_count})
-        given = ", given their labels" if self._model.spec.classes else ""
-        log.info(
-            "step %d: validation %.4f %s on %d images%s",
-            state.step,
-            state.valid_bpd,
-            self._unit,
-            state.valid_count,
-            given,
-        )
+        self._write({"step": state.step, "seconds": state.seconds} | self.validation_line(state))
+        spec, score = self._model.spec, f"{state.valid_score:.4f} {self._unit} on {state.valid_count} images"
+        given = f", given their {'labels' if spec.classes else 'conditions'}" if spec.is_conditional else ""
+        log.info("step %d: validation %s%s", state.step, score, given)
 
-    def draw_grid(self, step: int, model: Model) -> None:
-        """Always from the same latents, and cycling through any classes. All ranks take part."""
+    def draw_grid(self, step: int, model: Model, conditions: np.ndarray | None) -> None:
+        """Always from the same latents, cycling through `conditions` if there are any. All ranks take part."""
         path, count, group = self._folder.grid(step), self._config.monitoring.sample_count, self._group
         if not count or group.on_chief(path.exists):
             return
-        mine, classes = group.share(count), model.spec.classes
-        labels = np.array(mine, int) % classes if classes else None
+        mine = group.share(count)
+        condition = None if conditions is None else conditions[np.array(mine, int) % len(conditions)]
         try:
-            images = group.gather_arrays(
-                group.on_all(lambda: model.sample(len(mine), start=mine.start, labels=labels))
-            )
-            if images is not None and self._events:
-                grid = make_grid(images)
+            drawn = group.on_all(lambda: model.sample(len(mine), start=mine.start, condition=condition))
+            samples = group.gather_arrays(drawn)
+            if samples is not None and self._events:
+                pictures = model.space.pictures(samples)
+                grid = make_grid(pictures)
                 self._events.image(step, "samples", encode_png(grid), grid.shape)
-                write_grid(path, images)
+                write_grid(path, pictures)
         except FlowsError as error:
             log.warning("no grid for step %d: %s", step, error)
 
     def _epochs(self, step: int) -> float:
         return step * self._config.total_bs / self._images
 
-    def _write(self, state: State, values: dict[str, float]) -> None:
+    def _write(self, line: dict[str, float]) -> None:
         if self._events:
-            values = {name: value for name, value in values.items() if math.isfinite(value)}
-            self._folder.log_metrics({"step": state.step, "seconds": round(state.seconds, 3), **values})
-            self._events.scalars(state.step, values)
+            values = {name: value for name, value in line.items() if math.isfinite(value)}
+            self._folder.log_metrics(values | {"seconds": round(line["seconds"], 3)})
+            self._events.scalars(int(values.pop("step")), {k: v for k, v in values.items() if k != "seconds"})
             self._events.flush()
 
 

@@ -1,20 +1,39 @@
-"""`train`: settings in, one run or a sequence of stages out. TensorFlow loads once they are found sound."""
+"""`train`: claim a run's folder, start or continue the run, and evaluate it. A run in stages repeats that."""
 
+import contextlib
 import dataclasses
+import functools
+import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from flows.distributed import StopSignals, job
+from flows.backend import tf
+from flows.data.store import ImageSet
+from flows.distributed import Group, StopSignals, job
 from flows.errors import FlowsError
+from flows.evaluation.options import EvaluationOptions
+from flows.evaluation.result import Evaluation
+from flows.evaluation.run import evaluate_run
 from flows.files import PathLike
-from flows.models.code import Code
-from flows.models.registry import DEFAULT_PRESET
-from flows.runs.transcript import transcript
-from flows.settings import convert, find_function
-from flows.training.settings import Settings, checked, configure, grouped, override, read_toml
-from flows.training.stages import SOURCES, dry_run_stages, plan_stages, run_stages
+from flows.models.registry import find_preset
+from flows.runs.folder import RunFolder
+from flows.runs.hashes import save_hashes
+from flows.runs.layout import Record
+from flows.runs.load import load_shared
+from flows.runs.transcript import Transcript, transcript
+from flows.settings import find_function
+from flows.training.dry_run import forecast
+from flows.training.optimizer_step import find_optimizer
+from flows.training.request import Request, TrainingStage, read_request
+from flows.training.resume import require_same_length
+from flows.training.settings import Settings, configure, plain
+from flows.training.setup import set_up
 from flows.training.state import TrainResult
+from flows.training.trainer import SIGNAL, Hook, Trainer
+
+log = logging.getLogger("flows")
 
 
 def train(
@@ -28,62 +47,170 @@ def train(
 ) -> TrainResult:
     """Train a model in `logdir`, or continue the run that is there. Under MPI, call it on every rank.
 
-    `settings` are the flags of `flows train` with underscores, such as `data`, `logdir`, `model`, `steps`
-    and `total_bs`; they override those in the TOML file `config`. `lr_schedule` may also be any function
-    from the step (counted from 1) to the rate, and `coupling` and `conditioner` the objects themselves.
-    `data`, `valid_data` and `test_data` may be arrays, with `labels`, `valid_labels` and `test_labels`.
+        result = flows.train(model="glow", data="data/cifar10", logdir="runs/a", steps=2000)
+        result.best, result.bpd
+
+    `settings` are the flags of `flows train` with underscores. They override those in the TOML file `config`.
+    Where a flag takes "module:name", the keyword also takes the function or class itself. `data` and
+    `condition` may be arrays, and `labels` the array of labels; so may their `valid_` and `test_` forms.
 
     `flow_constructor` builds a model of your own. `hooks` lists `(every, function)`: each function gets
     the `Trainer` after every so many steps. `stages` lists overrides of `settings`, to be run in turn.
     `minutes` counts from this call, or from the `time.monotonic()` in `started`.
     """
     started = time.monotonic() if started is None else started
-    return Plan(config, settings | {"hooks": hooks, "stages": stages}, flow_constructor).run(started)
+    if flow_constructor is not None:
+        if plain(settings.get("model") or flow_constructor) != plain(flow_constructor):
+            raise FlowsError("model and flow_constructor both name the model: drop one")
+        settings["model"] = flow_constructor
+    request = read_request(config, settings | {"hooks": hooks, "stages": stages})
+    with StopSignals() as signals:
+        return carry_out(request, signals, started)
 
 
-class Plan:
-    """The settings of the TOML `file` with `given` on top, checked and laid out run by run."""
-
-    def __init__(
-        self, file: PathLike | None, given: Settings, flow_constructor: Callable | str | None = None
-    ) -> None:
-        extra = ("hooks", "stages", "dry_run")
-        settings = checked(read_toml(file), str(file), extra) if file is not None else {}
-        settings = override(settings, checked(given, extra=extra))
-        self.hooks, stages = settings.pop("hooks", []), settings.pop("stages", [])
-        self.dry_run = convert("--dry-run", settings.pop("dry_run", False), bool)
-        if flow_constructor is not None:
-            if Code(settings.get("model", flow_constructor)).names() != Code(flow_constructor).names():
-                raise FlowsError("model and flow_constructor both name the model: drop one")
-            settings["model"] = flow_constructor
-        if not SOURCES & settings.keys():  # otherwise that checkpoint names it
-            settings.setdefault("model", DEFAULT_PRESET)
-        if "logdir" not in settings:
-            raise FlowsError("give --logdir: the folder for this run's checkpoints and logs")
-
-        self.stages = plan_stages(settings, stages)
-        self.runs = [stage.settings for stage in self.stages] or [settings]
-        for run in self.runs:
-            if "data" not in run:
-                raise FlowsError("give --data: a folder with train_HxW.npy and valid_HxW.npy")
-            self.cluster = grouped(run).cluster
-
-    def run(self, started: float) -> TrainResult:
-        with StopSignals() as signals, transcript() as recorder, job(self.cluster) as group:
-            from flows.training.launch import Launch
-
-            launch = Launch(group, signals, recorder, _as_hooks(self.hooks))
-            for settings in self.runs:  # a mistake in the last stage must not wait for its turn
-                if "model" in settings:
-                    configure(settings)
-            if self.stages:
-                result = (dry_run_stages if self.dry_run else run_stages)(launch, self.stages, started)
-            else:
-                result = (launch.dry_run if self.dry_run else launch.run)(self.runs[0], started)
-            return result if group.is_chief else dataclasses.replace(result, summary="")
+def carry_out(request: Request, signals: StopSignals, started: float) -> TrainResult:
+    """`started` is the `time.monotonic()` from which --minutes counts."""
+    with transcript() as recorder, job(request.cluster) as group:
+        runner = _Runner(group, signals, recorder, _as_hooks(request.hooks))
+        for settings, _ in request.stages:  # a mistake in the last stage must not wait for its turn
+            if "model" in settings:
+                find_optimizer(configure(settings, find_preset(settings["model"]).recipe).update.optimizer)
+        if request.dry_run:
+            result = runner.dry_run(
+                [stage.settings for stage in request.stages] or [request.settings], started
+            )
+        elif request.stages:
+            result = runner.run_stages(request.stages, started)
+        else:
+            result = runner.run(request.settings, started)
+        return result if group.is_chief else dataclasses.replace(result, summary="")
 
 
-def _as_hooks(given: object) -> list[tuple[int, Callable]]:
+@dataclasses.dataclass(frozen=True)
+class _Runner:
+    """What the runs of one call to `train` share."""
+
+    group: Group
+    signals: StopSignals
+    transcript: Transcript
+    hooks: Sequence[Hook]
+
+    def run(
+        self,
+        settings: Settings,
+        started: float,
+        is_built_on: bool = False,
+        before_writing: Callable[[], object] = lambda: None,
+    ) -> TrainResult:
+        """Start or continue one run. It `is_built_on` if a later stage has started from it."""
+        group, folder = self.group, RunFolder(settings["logdir"], settings.get("mirror"))
+        with contextlib.ExitStack() as stack:
+            group.on_chief(lambda: stack.enter_context(folder.claimed()))
+            stored = group.on_chief(folder.stored_record)
+            with _short_of_memory(folder if group.is_chief else None):
+                trainer = stack.enter_context(self._trainer(settings, folder, stored, started))
+                if stored and is_built_on:
+                    require_same_length(stored, trainer.setup.record)
+                trainer.start(group.on_chief(folder.checkpoints))
+            setup, status = trainer.setup, group.on_chief(folder.read_status)
+            is_finished = (status.get("state"), status.get("step")) == ("finished", trainer.step)
+            if stored and is_finished and (is_built_on or not setup.reopens):
+                advice = "" if is_built_on else ": raise a limit to extend it"
+                log.info("%s is finished already%s", folder.path, advice)
+                return TrainResult.from_json(status, folder.path)
+
+            def begin_writing() -> None:
+                before_writing()
+                folder.begin(setup.record, group.size)
+                stack.enter_context(folder.running(self.transcript))
+                save_hashes(folder.path, setup.datasets.train, trainer.chosen_on, setup.seen_before)
+
+            group.on_chief(begin_writing)
+            with _short_of_memory():
+                result = self._conclude(trainer, trainer.run(self.hooks))
+            group.on_chief(lambda: folder.finish(result.to_json(folder.path)))
+            return result
+
+    def run_stages(self, stages: list[TrainingStage], started: float) -> TrainResult:
+        group, whole = self.group, RunFolder(stages[0].settings["logdir"].parent, stages=len(stages))
+        with contextlib.ExitStack() as stack:
+            group.on_chief(lambda: stack.enter_context(whole.claimed()))
+            for dropped in whole.stages()[len(stages) :]:
+                log.warning("%s is no longer a stage of this run; its files stay", dropped.path)
+            # A command that is refused leaves the status as it was.
+            mark_running = functools.cache(lambda: stack.enter_context(whole.running(self.transcript)))
+
+            results: list[TrainResult] = []
+            for number, (settings, from_best) in enumerate(stages, 1):
+                log.info("stage %d of %d", number, len(stages))
+                if results:
+                    source = results[-1].best if from_best else results[-1].checkpoint
+                    settings, started = settings | {"init_from": source}, time.monotonic()
+                following = RunFolder(whole.stage(number + 1).path)
+                is_built_on = number < len(stages) and group.on_chief(following.stored_record) is not None
+                results.append(self.run(settings, started, is_built_on, mark_running))
+                if results[-1].state == "stopped":
+                    break
+            group.on_chief(lambda: whole.finish(results[-1].to_json(whole.path)))
+            return results[-1]
+
+    def dry_run(self, runs: list[Settings], started: float) -> TrainResult:
+        """What `run` would do with each, judged from a few steps that leave no trace."""
+        results: list[TrainResult] = []
+        for settings in runs:
+            folder = RunFolder(settings["logdir"], settings.get("mirror"))
+            stored = self.group.on_chief(folder.stored_record)
+            if results:  # no stage has left weights for the next, so one that needs a model takes the first's
+                settings = {name: value for name, value in settings.items() if name != "init_from"}
+                if "model" not in settings and not stored:
+                    settings["init_from"] = runs[0].get("restore_checkpoint") or runs[0]["init_from"]
+                started = time.monotonic()
+            with _short_of_memory(), self._trainer(settings, folder, stored, started) as trainer:
+                results.append(forecast(trainer))
+        return dataclasses.replace(results[-1], summary="\n".join(result.summary for result in results))
+
+    def _trainer(
+        self, settings: Settings, folder: RunFolder, stored: Record | None, started: float
+    ) -> Trainer:
+        setup = set_up(settings, folder, stored, self.group)
+        return Trainer(setup, folder, self.group, self.signals, self.transcript, started)
+
+    def _conclude(self, trainer: Trainer, reason: str) -> TrainResult:
+        state, name, evaluation = trainer.state, trainer.model.space.score_name, None
+        last = trainer.folder.checkpoint(state.step)
+        best = last if state.best_step is None else trainer.folder.checkpoint(state.best_step)
+        if reason != SIGNAL and (images := trainer.test_images()) is not None:
+            evaluation = self._evaluate(trainer, best, images)
+            reason = reason if evaluation else SIGNAL
+        trainer.sync_ranks()
+        if reason == SIGNAL:
+            log.info(
+                "stopped by a signal and saved at step %d: the same command continues the run", state.step
+            )
+        else:
+            ending = f"finished at step {state.step} after {state.seconds:.0f} s (reason: {reason})"
+            log.info("%s; best: %s", ending, best)
+        scores: Record = {f"valid_{name}": state.best_score, "valid_images": state.valid_count}
+        if evaluation:
+            self.transcript.note(evaluation.summary())
+            scores |= {name: evaluation.bpd, "stderr": evaluation.bpd_stderr}
+            scores |= {"images": evaluation.num_images, "summary": evaluation.summary()}
+        outcome = reason, state.step, state.seconds, last, best
+        return TrainResult("stopped" if reason == SIGNAL else "finished", *outcome, **scores)
+
+    def _evaluate(self, trainer: Trainer, path: Path, images: ImageSet) -> Evaluation | None:
+        """As `flows evaluate` would, so in float32. None if a signal came first."""
+        config = trainer.config
+        compiled = trainer.model if config.precision in ("float32", "tf32") else None
+        model, stored = load_shared(self.group, path, "ema", trainer.model.code, into=compiled)
+        model.checked = trainer.model.checked
+        options = EvaluationOptions(
+            iw_samples=config.monitoring.iw_samples, json=trainer.folder.evaluation, arrays=config.arrays
+        )
+        return evaluate_run(self.group, self.signals, model, stored, images, options)
+
+
+def _as_hooks(given: object) -> list[Hook]:
     """From one hook or a list of them: each a function, (every, function), or "[EVERY:]module:function"."""
     match given:
         case str():
@@ -97,3 +224,21 @@ def _as_hooks(given: object) -> list[tuple[int, Callable]]:
         case function if callable(function):
             return [(1, function)]
     raise FlowsError(f"hooks: {given!r} must be a function, (every, function) or 'EVERY:module:function'")
+
+
+@contextlib.contextmanager
+def _short_of_memory(folder: RunFolder | None = None) -> Iterator[None]:
+    """Turn running out of memory into advice. It is the one failure at start-up that `folder` records."""
+    exhausted = MemoryError, tf.errors.ResourceExhaustedError
+    try:
+        try:
+            yield
+        except exhausted as error:
+            raise FlowsError(
+                "out of memory: lower --micro-batch or --init-bs, drop --no-recompute, or use a smaller "
+                "model (--filters, --blocks)"
+            ) from error
+    except FlowsError as error:  # `fitting` gives its own advice
+        if folder and isinstance(error.__context__, exhausted):
+            folder.finish({"state": "failed", "reason": str(error)})
+        raise

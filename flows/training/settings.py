@@ -1,26 +1,20 @@
-"""From flat, named settings (keywords, flags, a TOML file) to a `TrainConfig`, and back."""
+"""From flat, named settings (keywords, flags, a TOML file, a recipe) to a `TrainConfig`, and back."""
 
 import dataclasses
 import os
-import tomllib
 import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from flows.errors import FlowsError, file_errors, unknown
-from flows.files import PathLike
-from flows.models.code import Code
-from flows.models.registry import find_preset, presets
-from flows.models.spec import ModelSpec
+from flows.errors import FlowsError, unknown
 from flows.settings import convert, declared, flag, function_name
 from flows.training.config import Policy, TrainConfig
 from flows.training.schedules import check_schedule
 
 Settings = dict[str, Any]
 
-MAX_CONFIG_BYTES = 1 << 20
-DEFAULT_STEPS = 10_000
+DEFAULT_PRESET, DEFAULT_STEPS = "swift", 10_000
 
 
 class Setting(NamedTuple):
@@ -45,8 +39,8 @@ SETTINGS, _DEFAULTS = _table(TrainConfig), TrainConfig()
 GROUP_OF = {name: setting.group for name, setting in SETTINGS.items() if setting.group}
 ALIASES = {"batch_size": "total_bs", "partition": "split"}
 # In Python these may be the thing itself, in place of its name or path.
-_CODE = ("model", "coupling", "conditioner")
-_ARRAYS = ("data", "valid_data", "test_data", "labels", "valid_labels", "test_labels")
+MODEL_CODE = ("model", "coupling", "conditioner")
+DATA = [f"{split}{kind}" for split in ("", "valid_", "test_") for kind in ("data", "labels", "condition")]
 
 
 def marked(*policies: Policy) -> set[str]:
@@ -54,36 +48,33 @@ def marked(*policies: Policy) -> set[str]:
     return {name for name, setting in SETTINGS.items() if any(p in setting.marks for p in policies)}
 
 
+def in_groups(*groups: str) -> set[str]:
+    """The names of the settings in these fields of `TrainConfig`."""
+    return {name for name, group in GROUP_OF.items() if group in groups}
+
+
 def canonical(name: str) -> str:
-    """The field that a flag, key or keyword means."""
+    """The setting that a flag, key or keyword means."""
     name = name.replace("-", "_")
     return ALIASES.get(name, name)
 
 
 def arrays_in(settings: Mapping[str, Any]) -> Settings:
-    """The images and labels that were given in memory."""
-    return {
-        k: v
-        for k, v in settings.items()
-        if k in _ARRAYS and (hasattr(v, "__array__") or isinstance(v, list | tuple))
-    }
-
-
-def code_in(settings: Mapping[str, Any], **options: bool) -> Code:
-    """The code that the settings name, and so none that a checkpoint does."""
-    return Code(settings.get("model"), settings.get("coupling"), settings.get("conditioner"), **options)
+    """The images, labels and conditions that were given in memory."""
+    given = {name: settings.get(name) for name in DATA}
+    return {k: v for k, v in given.items() if hasattr(v, "__array__") or isinstance(v, list | tuple)}
 
 
 def checked(settings: Mapping[str, Any], source: str = "", extra: tuple[str, ...] = ()) -> Settings:
     """`settings` under their own names and types. None means not given; keys in `extra` pass as they are."""
     result: Settings = {}
-    extra = (*extra, *arrays_in(settings), *(name for name in _CODE if callable(settings.get(name))))
+    extra = (*extra, *arrays_in(settings), *(name for name in MODEL_CODE if callable(settings.get(name))))
     try:
         for key, value in settings.items():
             name = canonical(key)
             if isinstance(value, Mapping) and name not in (*extra, "model_args"):
                 raise FlowsError(f"settings are not grouped: remove the heading [{key}]")
-            if name not in (*SETTINGS, *extra) and not (name in _ARRAYS and value is None):
+            if name not in (*SETTINGS, *extra) and not (name in DATA and value is None):
                 raise unknown("setting", key, [*SETTINGS, *ALIASES, *extra])
             if name in result:
                 raise FlowsError(f"{name} is given twice, once as {key}: drop one")
@@ -96,19 +87,6 @@ def checked(settings: Mapping[str, Any], source: str = "", extra: tuple[str, ...
     return result
 
 
-def read_toml(path: PathLike) -> Settings:
-    with file_errors("read", f"--config {path}"), open(path, "rb") as file:
-        content = file.read(MAX_CONFIG_BYTES + 1)
-    if len(content) > MAX_CONFIG_BYTES:
-        raise FlowsError(f"{path} is over 1 MB, too large for --config: give a TOML file of settings")
-    try:
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise FlowsError(f"{path} is not UTF-8 text, which TOML requires: save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise FlowsError(f"{path} is not valid TOML: {error}") from error
-
-
 def override(base: Settings, changes: Settings) -> Settings:
     """`base` with `changes` on top. Steps and epochs are one setting in two units, so each replaces both."""
     replaced = ("steps", "n_epochs") if "steps" in changes or "n_epochs" in changes else ()
@@ -119,17 +97,18 @@ def override(base: Settings, changes: Settings) -> Settings:
 
 
 def grouped(settings: Settings) -> TrainConfig:
-    """The config of just these settings. It finds the mistakes that no recipe mends, without TensorFlow."""
-    if settings.get("holdout") and "valid_data" in settings:
-        raise FlowsError(
-            "--holdout and --valid-data both name the validation images: drop one (see also --test-data)"
-        )
+    """The config of just these settings. It finds the mistakes that no recipe mends."""
+    for one, other in [("holdout", "valid_data"), ("restore_checkpoint", "init_from")]:
+        if settings.get(one) and other in settings:
+            raise FlowsError(f"{flag(one)} and {flag(other)} exclude each other: drop one")
+    if settings.get("init_only") and "init_from" not in settings:
+        raise FlowsError("--init-only picks parts of a checkpoint: give --init-from too")
     arrays = arrays_in(settings)
-    settings = {name: value for name, value in settings.items() if name not in arrays}
-    settings |= code_in(settings).names() | ({"labels": True} if "labels" in arrays else {})
+    values = {k: plain(v) if k in MODEL_CODE else v for k, v in settings.items() if k not in arrays}
+    values |= {"labels": True} if "labels" in arrays else {}
 
     def within(group: str | None) -> Settings:
-        return {name: value for name, value in settings.items() if SETTINGS[name].group == group}
+        return {name: value for name, value in values.items() if SETTINGS[name].group == group}
 
     groups = {name: type(getattr(_DEFAULTS, name))(**within(name)) for name in {*GROUP_OF.values()}}
     config = TrainConfig(**within(None), **groups)
@@ -137,32 +116,21 @@ def grouped(settings: Settings) -> TrainConfig:
     return config
 
 
-def recipe(model: Any, edition: int | None = None) -> Settings:
-    """The defaults that a preset brings, or the `Preset` that a user's model is."""
-    preset = find_preset(model).edition(edition)
-    return override({"steps": DEFAULT_STEPS}, checked(preset.recipe, "the model's recipe"))
+def configure(settings: Settings, recipe: Mapping[str, Any], kept: Settings | None = None) -> TrainConfig:
+    """The config for checked `settings`. What they leave open is `kept` from before, or else the `recipe`'s.
 
-
-def configure(settings: Settings, inherited: ModelSpec | None = None) -> TrainConfig:
-    """The config for checked `settings`. An `inherited` model, then the recipe, fill what they leave open."""
-    if inherited:
-        if (
-            "model" not in settings and inherited.name not in presets()
-        ):  # a name from a file is never imported
-            raise FlowsError(
-                f"the checkpoint holds the model {inherited.name!r}, which is not a preset: "
-                "name its constructor with --model module:function"
-            )
-        settings = {"model": inherited.name, "labels": bool(inherited.classes)} | settings
-    defaults = recipe(settings["model"], settings.get("edition"))
-    if "minutes" in settings:
-        defaults = override(defaults, {"steps": None})
+    The precision is left as None unless it is given or kept, since its default depends on the device.
+    """
+    defaults = override({"steps": DEFAULT_STEPS}, checked(recipe, "the model's recipe")) | {"precision": None}
     if "lr_schedule" in settings:  # the recipe's late changes of rate belong to its own schedule
         defaults.pop("lr_pieces", None)
+    defaults = override(defaults, kept or {})
+    if "minutes" in settings:
+        defaults = override(defaults, {"steps": None})
     config = grouped(override(defaults, settings))
 
     limits, update, monitoring, schedule = config.limits, config.update, config.monitoring, config.schedule
-    if update.weight_decay and update.optimizer in ("adam", "adamax"):
+    if update.weight_decay and update.optimizer in ("adam", "adamax", "glow-adamax"):
         raise FlowsError(
             f"{update.optimizer} has no weight decay: use --optimizer adamw, or --weight-decay 0"
         )
@@ -177,27 +145,49 @@ def configure(settings: Settings, inherited: ModelSpec | None = None) -> TrainCo
     return config
 
 
-def value_of(config: TrainConfig, name: str) -> Any:
-    return getattr(getattr(config, GROUP_OF[name]) if name in GROUP_OF else config, name)
+def plain(value: Any) -> Any:
+    """A setting's value as JSON holds it. Code is known by its name, and a `Preset` by its constructor's."""
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, Path):
+        return os.path.abspath(value)
+    return function_name(getattr(value, "construct", value)) if callable(value) else value
 
 
 def flatten(config: TrainConfig) -> Settings:
     """Every setting by name, as JSON values."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return list(value)
-        if isinstance(value, Path):
-            return os.path.abspath(value)
-        return function_name(value) if callable(value) else value
-
-    return {name: plain(value_of(config, name)) for name in SETTINGS}
+    holders = {name: getattr(config, GROUP_OF[name]) if name in GROUP_OF else config for name in SETTINGS}
+    return {name: plain(getattr(holder, name)) for name, holder in holders.items()}
 
 
-def training_facts(source: str | Settings) -> Settings:
-    """What is worth showing of a preset's recipe, given its name, or of a stored config."""
-    if isinstance(source, str):
-        shown = {*recipe(source), "total_bs", "init_bs"}
-        settings = flatten(configure({"model": source}))
-        return {k: v for k, v in settings.items() if k in shown or GROUP_OF.get(k) in ("schedule", "update")}
-    return {k: v for k, v in source.items() if k in SETTINGS and GROUP_OF.get(k) != "architecture"}
+def with_defaults(stored: Mapping[str, Any]) -> Settings:
+    """A stored config with every setting. One that it lacks is newer than the run, which had its default."""
+    return flatten(_DEFAULTS) | dict(stored)
+
+
+def weight_settings(stored: Mapping[str, Any]) -> Settings:
+    """What shaped the weights in a stored config, apart from the model, the data and the seed."""
+    names = {
+        "total_bs",
+        "init_bs",
+        "precision",
+        *in_groups("inputs", "limits", "schedule", "update", "origin"),
+    }
+    names = names - marked(Policy.PER_RANK) | {"started_from"}
+    return {k: v for k, v in with_defaults({"started_from": None, **stored}).items() if k in names}
+
+
+def recipe_facts(recipe: Mapping[str, Any]) -> Settings:
+    """What is worth showing of a preset's recipe."""
+    shown = {*recipe, "steps", "total_bs", "init_bs", *in_groups("schedule", "update")}
+    settings = flatten(configure({}, recipe)) | {"precision": recipe.get("precision")}
+    return {name: value for name, value in settings.items() if name in shown and value is not None}
+
+
+def training_facts(stored: Any) -> Settings:
+    """What is worth showing of a stored config."""
+    if isinstance(stored, str):  # TEMPORARY
+        from flows.models.registry import find_preset
+
+        return recipe_facts(find_preset(stored).recipe)
+    return {k: v for k, v in stored.items() if k in SETTINGS and GROUP_OF.get(k) != "architecture"}

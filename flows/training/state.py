@@ -41,32 +41,28 @@ class State:
 
     validated_step: int | None = None
     valid_count: int = 0
-    valid_bpd: float | None = None
-    """Without a bound, this and `best_bpd` are a loss in nats per value, and are stored under that name."""
+    valid_digest: str | None = None
+    """Of those images. Scores on different images cannot be compared."""
+    valid_score: float | None = None
+    """A checkpoint stores this and `best_score` under the name of their unit, such as `valid_bpd`."""
     best_step: int | None = None
-    best_bpd: float | None = None
+    best_score: float | None = None
     validations_since_best: int = 0
 
-    trained_before: list[Any] = field(default_factory=list)
-    """The identities of the data of the models that this run began from; None for one that is not known."""
-    data_places: list[str] = field(default_factory=list)
-    """Where those were."""
+    unknown_ancestor: bool = False
+    """Whether the run began from a model whose training images are not all known."""
 
     sums: dict[str, float] = field(default_factory=dict)
     """Totals over the steps since the last log."""
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "State":
-        stored = {name.replace("_loss", "_bpd"): value for name, value in checkpoint.state.items()}
-        values: dict[str, Any] = {f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored}
-        return dataclasses.replace(
-            cls(**values), step=checkpoint.step, trained_before=checkpoint.trained_on[1:]
-        )
+    def of(cls, checkpoint: Checkpoint, score_name: str = "score") -> "State":
+        keys = {each.name: each.name.replace("score", score_name) for each in dataclasses.fields(cls)}
+        values = {name: checkpoint.state[key] for name, key in keys.items() if key in checkpoint.state}
+        return cls(**values | {"step": checkpoint.step})
 
-    def to_json(self, has_bound: bool) -> dict[str, Any]:
-        return {
-            k if has_bound else k.replace("_bpd", "_loss"): v for k, v in dataclasses.asdict(self).items()
-        }
+    def to_json(self, score_name: str) -> dict[str, Any]:
+        return {name.replace("score", score_name): value for name, value in dataclasses.asdict(self).items()}
 
     def count_update(self, measured: dict[str, float]) -> None:
         self.step += 1
@@ -86,18 +82,19 @@ class State:
         if self.steps_at_scale >= _STEPS_BEFORE_DOUBLING:
             self.loss_scale, self.steps_at_scale = min(2 * worked, GREATEST_LOSS_SCALE), 0
 
-    def count_validation(self, bpd: float | None, images: int, for_patience: bool) -> None:
-        """`bpd` is None if it was not finite."""
-        if self.valid_count != images:  # scores on different images cannot be compared
+    def count_validation(self, score: float | None, count: int, digest: str, for_patience: bool) -> None:
+        """`score` is None if it was not finite. `count` and `digest` are those of the images."""
+        if self.valid_count != count or self.valid_digest not in (None, digest):
             self.forget_best()
-        self.validated_step, self.valid_count, self.valid_bpd = self.step, images, bpd
-        if bpd is not None and (self.best_bpd is None or bpd < self.best_bpd):
-            self.best_step, self.best_bpd, self.validations_since_best = self.step, bpd, 0
+        self.validated_step, self.valid_score = self.step, score
+        self.valid_count, self.valid_digest = count, digest
+        if score is not None and (self.best_score is None or score < self.best_score):
+            self.best_step, self.best_score, self.validations_since_best = self.step, score, 0
         elif for_patience:
             self.validations_since_best += 1
 
     def forget_best(self) -> None:
-        self.best_step, self.best_bpd, self.validations_since_best = None, None, 0
+        self.best_step, self.best_score, self.validations_since_best = None, None, 0
 
 
 @dataclass(frozen=True)
@@ -115,13 +112,23 @@ class TrainResult:
     best: Path
     """The checkpoint with the best validation, or the last if there was none."""
     valid_bpd: float | None = None
-    """The validation ELBO of `best`."""
+    """The validation score of `best`, in bits/dim. It chose that checkpoint, so it is a little too good."""
     bpd: float | None = None
     """The closing evaluation of `best`; evaluation.json has the details."""
     summary: str = ""
     """That evaluation in words, on rank 0."""
     valid_loss: float | None = None
     """In place of `valid_bpd` for a model of noisy images: its loss in nats per value."""
+    valid_nats_per_dim: float | None = None
+    """In place of `valid_bpd` for continuous data."""
+    nats_per_dim: float | None = None
+    """In place of `bpd` for continuous data."""
+    valid_images: int | None = None
+    """How many images the validation scored."""
+    images: int | None = None
+    """How many images the closing evaluation scored."""
+    stderr: float | None = None
+    """The standard error of its figure, over those images."""
 
     def to_json(self, logdir: Path) -> dict[str, Any]:
         paths = {name: str(getattr(self, name).relative_to(logdir)) for name in ("checkpoint", "best")}

@@ -17,26 +17,33 @@ import numpy as np
 
 from flows import machine
 from flows.backend import tf
-from flows.data.store import DataChanged, ImageSet
+from flows.data.arrays import DataChanged
+from flows.data.audit import content_warnings
+from flows.data.examples import Examples
+from flows.data.provenance import digest
+from flows.data.store import ImageSet
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
-from flows.evaluation.scoring import bits_per_dim
+from flows.evaluation.scoring import score_images
 from flows.models.bound import Terms
 from flows.models.model import Model
 from flows.models.probe import probe
-from flows.models.sums import TERMS, in_bits
+from flows.models.sums import TERMS
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.folder import RunFolder
-from flows.runs.layout import Record, step_of
+from flows.runs.layout import step_of, without_paths
+from flows.runs.transcript import Transcript
+from flows.settings import find_function
+from flows.training import origin, resume
 from flows.training.batches import Batches
-from flows.training.config import TrainConfig
-from flows.training.datasets import Datasets
+from flows.training.datasets import FEWEST_TEST_IMAGES, as_image_set
 from flows.training.gradients import Gradients, Plan
 from flows.training.monitor import Monitor
-from flows.training.optimizer import WEIGHTS, Optimizer
+from flows.training.optimizer_step import WEIGHTS, Updater
 from flows.training.schedules import Schedule
-from flows.training.start import Start
+from flows.training.setup import Setup
 from flows.training.state import LEAST_LOSS_SCALE, State
+from flows.training.validation import can_score, scorable
 
 log = logging.getLogger("flows")
 
@@ -45,50 +52,50 @@ Hook = tuple[int, Callable[["Trainer"], object]]
 
 SIGNAL = "signal"
 _COMPILING = "compiling the step, which takes minutes for a large model"
-_VALID_IMAGES, _FEWEST_VALID_IMAGES = 256, 32
+_VALID_IMAGES, _FEWEST_VALID_IMAGES, _TEST_IMAGES = 256, 32, 1024
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Trainer(contextlib.AbstractContextManager):
-    """Every rank has one, and all hold the same `state` and weights.
+    """A run in progress, as a hook sees it. Every rank has one, and all hold the same `state` and weights.
 
-    Hooks may read `step`, `state`, `config` and `group`, and call `ema_model`, `record` and `stop`.
+    Hooks may read `step`, `metrics`, `config` and `group`, and call `ema_model`, `record` and `stop`:
+
+        flows.train(..., hooks=[(100, lambda trainer: print(trainer.metrics["bpd"]))])
     """
 
-    config: TrainConfig
-    description: Record
-    """The content of config.json."""
-    model: Model
-    datasets: Datasets
-    folder: RunFolder
-    monitor: Monitor
-    group: Group
-    signals: StopSignals
-    clock_zero: float
-    """The `time.monotonic()` at which the run would have begun, had it never stopped."""
+    def __init__(
+        self,
+        setup: Setup,
+        folder: RunFolder,
+        group: Group,
+        signals: StopSignals,
+        transcript: Transcript,
+        started: float,
+    ) -> None:
+        self.setup, self.folder, self.group, self.signals = setup, folder, group, signals
+        self.config, self.model, self.datasets = setup.config, setup.model, setup.datasets
+        self.clock_zero = started
+        """The `time.monotonic()` at which the run would have begun, had it never stopped."""
+        config, execution, space = self.config, self.config.execution, self.model.space
+        if config.limits.target_bpd is not None and space.score_name != "bpd":
+            raise FlowsError("--continuous and --noise-std give no bits/dim for --target-bpd: use --patience")
 
-    def __post_init__(self) -> None:
-        config, images = self.config, self.datasets.train
-        self.last_step = config.last_step(len(images))
+        self.last_step = config.last_step(len(self.datasets.train))
         self.schedule = Schedule(config.schedule, self.last_step)
-        self.optimizer = Optimizer(config.update, self.model.layout, self.group)
-        memory = min(self.group.allgather(machine.free_memory() // self.group.local_size))
-        execution = config.execution
-        self.gradients = Gradients(self.model, execution.micro_batch, execution.recompute, memory)
-        positions = self.group.share(config.total_bs)
-        self.batches = Batches(
-            images,
-            config.total_bs,
-            positions,
-            config.seed,
-            config.inputs.flip,
-            self.datasets.labels(images),
-            self.model.to_levels,
-        )
+        self.optimizer = Updater(config.update, self.model.layout, group)
+        memory = min(group.allgather(machine.free_memory() // group.local_size))
+        loss = config.update.loss
+        loss = find_function(loss, "loss") if isinstance(loss, str) else loss
+        self.gradients = Gradients(self.model, execution.micro_batch, execution.recompute, memory, loss=loss)
+        self.batches = Batches(setup.examples, config.total_bs, group.share(config.total_bs), space.to_model)
+        self.monitor = Monitor(config, setup.record, self.model, folder, group, transcript)
 
         self.state, self.lr = State(), 0.0
+        self.metrics: dict[str, float] = {}
+        """The latest value of each key of metrics.jsonl. Training figures are means since the last line."""
         self._saved = State()  # the state in the newest checkpoint
-        self._signalled = False  # whether any rank has been told to stop, as of the last `agree`
+        self._validation: ImageSet | None = None
+        self._signalled = False  # whether any rank has been told to stop, as of the last `sync_ranks`
         self._stop_request: str | None = None
 
     def __exit__(self, *exception: object) -> None:
@@ -97,12 +104,18 @@ class Trainer(contextlib.AbstractContextManager):
     def take_step(self) -> None:
         """Train on the next batch. If its loss or gradient is not finite, the weights stay as they are."""
         state, optimizer, positions = self.state, self.optimizer, self.batches.positions
-        levels, labels = self.group.on_all(lambda: self.batches[state.step])
+        batch = self.group.on_all(lambda: self.batches[state.step])
         self.lr = self.schedule(state.step + 1, self._time_used(), state.warmup_from)
 
         for loss_scale in self._loss_scales():  # just one, unless float16 overflows
             gradient, terms = self.gradients(
-                optimizer.tensor("raw"), levels, self._seed, state.step, positions, loss_scale, labels
+                optimizer.tensor("raw"),
+                batch.x,
+                self._seed,
+                state.step,
+                positions,
+                loss_scale,
+                batch.condition,
             )
             gradient = self.group.sum(gradient)
             gradient, norms = optimizer.measure(gradient, 1 / (self.config.total_bs * loss_scale))
@@ -112,7 +125,7 @@ class Trainer(contextlib.AbstractContextManager):
             if np.isfinite(norms[0]):
                 optimizer.apply(gradient, norms[0], self.lr, state.optimizer_steps + 1, state.ema_steps + 1)
                 return self._count_update(losses, norms, loss_scale)
-        return self._count_skip(levels, labels)
+        return self._count_skip(batch)
 
     def run(self, hooks: Sequence[Hook]) -> str:
         """Train until there is a reason to stop, which is returned. Then validate, save and draw a grid."""
@@ -121,26 +134,19 @@ class Trainer(contextlib.AbstractContextManager):
             self._rewind()
             if self.step > self.state.first_step:
                 log.info(_COMPILING)
-            self._validate_and_save()  # a signal may have cut the last validation short
+            if self._validate_if_due():  # a signal may have cut the last validation short
+                self.monitor.log_validation(self.state)
+            self._save_if_due()
             while not (reason := self._reason_to_stop()):
                 from_checkpoint = self.step == self._saved.step
                 self.take_step()
-                if due := [function for steps, function in hooks if self.step % steps == 0]:
-                    for function in due:
-                        function(self)
-                    self.agree()
-                is_last = self.step == self.last_step
-                logged = is_last or _crossed(every.steps_per_log, self.step - 1, self.step)
-                self.monitor.show(self.state, logged)
-                if logged:
-                    self._log()
-
+                self._report_step(hooks)
                 if self.state.skipped_in_a_row >= self.config.limits.max_skipped:
                     self._roll_back()
                 elif not self.state.skipped_in_a_row:
                     if from_checkpoint:  # only now is the newest checkpoint known to be good
                         self._prune()
-                    self._validate_and_save()
+                    self._save_if_due()
                     if _crossed(every.steps_per_samples, self.step - 1, self.step):
                         self._draw_grid()
             self._close(reason)
@@ -165,7 +171,7 @@ class Trainer(contextlib.AbstractContextManager):
         """Finish the run after this step. It is enough that one rank asks."""
         self._stop_request = reason
 
-    def agree(self, value: Any = None) -> list[Any]:
+    def sync_ranks(self, value: Any = None) -> list[Any]:
         """Every rank's `value`. The same message settles the time, and whether to stop."""
         mine = (value, time.monotonic() - self.clock_zero, self.signals.received, self._stop_request)
         values, clocks, signals, requests = zip(*self.group.allgather(mine), strict=True)
@@ -200,23 +206,30 @@ class Trainer(contextlib.AbstractContextManager):
     def _fetch(self, terms: Terms, norms: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The step's one wait for the device. Returns the loss's `TERMS` in nats per image, and `norms`."""
         norms, mine = np.split(tf.concat([norms, *terms], 0).numpy().astype(np.float64), [len(norms)])
-        totals = np.sum(self.agree(mine.reshape(len(TERMS), -1).sum(axis=1)), axis=0)
-        return -totals / self.config.total_bs, norms
+        sums, norms_by_rank = zip(
+            *self.sync_ranks((mine.reshape(len(TERMS), -1).sum(axis=1), norms)), strict=True
+        )
+        # Each process may round a norm in its own way. With rank 0's, all make the very same update.
+        return -np.sum(sums, axis=0) / self.config.total_bs, norms_by_rank[0]
 
     def _count_update(self, losses: np.ndarray, norms: np.ndarray, loss_scale: float) -> None:
-        bits = in_bits(losses, self.model.dims).tolist()
-        loss = {"bpd": sum(bits)} | {f"bpd_{term}": x for term, x in zip(TERMS, bits, strict=True)}
+        space = self.model.space
+        terms, name = space.per_dim(losses, self.model.dims).tolist(), space.score_name
+        measured = {name: sum(terms)}
+        if space.has_score:
+            measured |= {f"{name}_{term}": value for term, value in zip(TERMS, terms, strict=True)}
         names = ["grad_norm", *(f"grad_norm_{flow}" for flow in self.optimizer.flows)]
-        loss = loss if self.model.has_bound else {"loss": sum(bits) * math.log(2)}
-        self.state.count_update(loss | dict(zip(names, norms.tolist(), strict=True)))
+        self.state.count_update(measured | dict(zip(names, norms.tolist(), strict=True)))
         if self.config.precision == "float16":
             self.state.count_loss_scale(loss_scale)
 
-    def _count_skip(self, levels: np.ndarray, labels: np.ndarray) -> None:
+    def _count_skip(self, batch: Examples) -> None:
         if self.config.monitoring.debug:
             self.model.set_weights(self.optimizer.tensor("raw"))
-            mine = self.model.first_non_finite(levels, self._seed, self.step, self.batches.positions, labels)
-            cause = next(filter(None, self.group.allgather(mine)), "the sum over the batch")
+            mine = self.model.first_non_finite(
+                batch.x, self._seed, self.step, self.batches.positions, batch.condition
+            )
+            cause = next(filter(None, self.group.allgather(mine)), "the gradient of the loss")
             raise FlowsError(f"step {self.step + 1} is not finite, beginning at {cause}")
         self.state.count_skip()
         if self.state.skipped_in_a_row == 1:
@@ -228,7 +241,7 @@ class Trainer(contextlib.AbstractContextManager):
         state, limits = self.state, self.config.limits
         if self._signalled:
             return SIGNAL
-        if limits.target_bpd is not None and (state.valid_bpd or math.inf) <= limits.target_bpd:
+        if limits.target_bpd is not None and (state.valid_score or math.inf) <= limits.target_bpd:
             return "target_bpd"
         if limits.patience and state.validations_since_best >= limits.patience:
             return "patience"
@@ -238,16 +251,33 @@ class Trainer(contextlib.AbstractContextManager):
             return "minutes"
         return self._stop_request
 
-    def _log(self) -> None:
-        self.monitor.log(self.state, self.lr)
+    def _report_step(self, hooks: Sequence[Hook]) -> None:
+        """Validate if that is due, call the hooks, and write the logs with what they have recorded."""
+        state, is_last = self.state, self.step == self.last_step
+        is_logged = is_last or _crossed(self.config.monitoring.steps_per_log, self.step - 1, self.step)
+        due = [function for steps, function in hooks if self.step % steps == 0]
+        self.monitor.show(state, is_logged)
+        line = self.monitor.line(state, self.lr) if is_logged or due else {}
+        is_validated = not state.skipped_in_a_row and (
+            self._validate_if_due() or (is_last and self._validate(for_patience=False))
+        )
+        if due:
+            self.metrics = self.metrics | line | self.monitor.validation_line(state)
+            for function in due:
+                function(self)
+            self.sync_ranks()
+        if is_logged:
+            self._log(line)
+        if is_validated:
+            self.monitor.log_validation(state)
+
+    def _log(self, line: dict[str, float]) -> None:
+        self.monitor.log(line)
         self.state.sums = {}
 
-    def _validate_and_save(self) -> None:
-        """Do each if it is due, or overdue because the step that it fell on was skipped."""
+    def _save_if_due(self) -> None:
+        """It is also due if the step that it fell on was skipped."""
         state, saved, saving = self.state, self._saved, self.config.saving
-        validated = state.validated_step or state.first_step
-        if _crossed(self.config.monitoring.steps_per_val, validated, state.step):
-            self._validate()
         if (
             state.best_step != saved.best_step
             or _crossed(saving.steps_per_dump, saved.step, state.step)
@@ -255,40 +285,67 @@ class Trainer(contextlib.AbstractContextManager):
         ):
             self._save()
 
-    @property
-    def valid_limit(self) -> int:
-        """How many images a validation takes at most: by default no more than the run trains on."""
-        steps = math.inf if self.last_step is None else self.last_step - self.state.first_step
-        enough = max(steps * self.config.total_bs, _FEWEST_VALID_IMAGES)
-        return self.config.monitoring.valid_limit or int(min(_VALID_IMAGES, enough))
+    # Held-out images
 
-    def _validate(self, for_patience: bool = True) -> None:
-        """The ELBO of the EMA weights on the first validation images, always with the same noise.
+    def _affordable(self, usual: int, fewest: int) -> int:
+        """How many images to score by default: `usual`, but no more than a short run trains on."""
+        steps = math.inf if self.last_step is None else self.last_step - self.state.first_step
+        return int(min(usual, max(steps * self.config.total_bs, fewest)))
+
+    @property
+    def _valid_limit(self) -> int:
+        given = self.config.monitoring.valid_limit
+        return self._affordable(_VALID_IMAGES, _FEWEST_VALID_IMAGES) if given is None else given
+
+    @property
+    def chosen_on(self) -> ImageSet | None:
+        """The images that choose the best checkpoint, or have chosen it in an earlier launch."""
+        return self.datasets.validation(max(self._valid_limit, self.state.valid_count))
+
+    def test_images(self) -> ImageSet | None:
+        """The images of the closing evaluation; None if there is to be none."""
+        monitoring, images = self.config.monitoring, self.datasets.held_out(self.chosen_on)
+        if images is None or not monitoring.iw_samples:
+            return None
+        if not self.model.space.has_score:
+            log.info("no closing evaluation: a model of noisy images has no bound")
+            return None
+        if not can_score(self.model, images):
+            log.warning("no closing evaluation: give --test-data of the shape that --transform returns")
+            return None
+        is_benchmark = "test_data" in self.setup.record["given"]
+        usual = None if is_benchmark else self._affordable(_TEST_IMAGES, FEWEST_TEST_IMAGES)
+        return images.sample(monitoring.eval_limit or usual)
+
+    def _validate_if_due(self) -> bool:
+        """It is also due if the step that it fell on was skipped."""
+        state, every = self.state, self.config.monitoring.steps_per_val
+        return _crossed(every, state.validated_step or state.first_step, state.step) and self._validate()
+
+    def _validate(self, for_patience: bool = True) -> bool:
+        """Score the averaged weights, always on the same images with the same noise. Says whether it did.
 
         A stop signal abandons it, and it is then made up for when the run continues.
         """
-        state, images = self.state, self.datasets.valid
-        if images is None or self.config.monitoring.valid_limit == 0 or state.validated_step == state.step:
-            return
-        if (scores := self._score(images.subset(0, self.valid_limit))) is not None:
-            mean = float(scores.mean())
-            state.count_validation(mean if math.isfinite(mean) else None, len(scores), for_patience)
-            self.monitor.log_validation(state)
+        state, images = self.state, self._validation
+        if images is None or state.validated_step == state.step or (scores := self._score(images)) is None:
+            return False
+        score = float(scores.mean()) if np.isfinite(scores).all() else None
+        state.count_validation(score, len(images), digest(images.hashes()), for_patience)
+        return True
 
     def _score(self, images: ImageSet) -> np.ndarray | None:
-        """Each image's loss under the EMA weights; None after a signal."""
+        """Each image's score under the averaged weights; None after a signal."""
         self.group.on_all(lambda: images.read([0]))  # so that all ranks learn of a changed file together
-        labels, signals = self.datasets.labels(images), self.signals
+        model, signals = self.ema_model().for_shape(images.shape), self.signals
         try:
-            scores = bits_per_dim(
-                self.ema_model(), self.group, images, should_stop=lambda: signals.received, labels=labels
-            )
+            scores = score_images(model, self.group, images, should_stop=lambda: signals.received)
         except DataChanged as error:  # the other ranks may not know, and would not join in a save
             raise error if self.group.size == 1 else FlowsError(str(error)) from None
-        self.agree()
-        if scores is None or self._signalled:
-            return None
-        return scores if self.model.has_bound else scores * math.log(2)
+        self.sync_ranks()
+        return None if self._signalled else scores
+
+    # Saving
 
     @contextlib.contextmanager
     def _saving_if_data_changes(self) -> Iterator[None]:
@@ -299,25 +356,22 @@ class Trainer(contextlib.AbstractContextManager):
             raise DataChanged(f"{error}. The run is saved at step {self.step}") from error
 
     def _save(self) -> None:
-        """Write a checkpoint, having checked that all ranks still hold the same weights."""
-        if self.group.size > 1:
-            hashes = self.group.allgather([zlib.crc32(self.optimizer.array(g).data) for g in WEIGHTS])
-            if drifted := [rank for rank, value in enumerate(hashes) if value != hashes[0]]:
-                raise FlowsError(
-                    f"at step {self.step} the weights of rank {drifted[0]} have drifted from rank 0's, so "
-                    "nothing was saved: check that all ranks have the same, healthy hardware, and run again"
-                )
-        self.agree()
+        """Write rank 0's state as a checkpoint. Then stop, unless all ranks still hold its weights."""
+        mine = [zlib.crc32(self.optimizer.array(name).data) for name in WEIGHTS if self.group.size > 1]
+        checksums = self.sync_ranks(mine)
         self.group.on_chief(lambda: self.folder.save(self._checkpoint()))
         self._saved = dataclasses.replace(self.state)
+        if drifted := [rank for rank, values in enumerate(checksums) if values != checksums[0]]:
+            raise FlowsError(
+                f"at step {self.step} the weights of rank {drifted[0]} have drifted from rank 0's, which are "
+                "saved. Check that all ranks have healthy hardware; the same command continues the run"
+            )
 
     def _checkpoint(self) -> Checkpoint:
-        valid, optimizer = self.datasets.valid, self.optimizer
+        record, optimizer = self.setup.record, self.optimizer
         known = {
             "micro_batch": self.gradients.fitted,
             "plan": self.gradients.plan,
-            "validated_on": valid and valid.full_identity(),
-            "selected_on": None if self.state.best_step is None else self.description["images"]["valid"],
             "probe": {group: probe(self.model, optimizer.tensor(group)) for group in WEIGHTS},
         }
         return Checkpoint(
@@ -326,9 +380,9 @@ class Trainer(contextlib.AbstractContextManager):
             tensors={
                 name: layout.unpack(optimizer.array(name)) for name, layout in optimizer.layouts.items()
             },
-            data=self.datasets.train.full_identity(),
-            config=self.description,
-            state=self.state.to_json(self.model.has_bound) | known,
+            data=record["images"]["train"],
+            config=without_paths(record),
+            state=self.state.to_json(self.model.space.score_name) | known,
         )
 
     def _prune(self) -> None:
@@ -337,8 +391,17 @@ class Trainer(contextlib.AbstractContextManager):
 
     def _draw_grid(self) -> None:
         if not self._signalled:
-            self.monitor.draw_grid(self.step, self.ema_model())
-            self.agree()
+            self.monitor.draw_grid(self.step, self.ema_model(), self._grid_conditions())
+            self.sync_ranks()
+
+    def _grid_conditions(self) -> np.ndarray | None:
+        """Every class in turn, or the conditions of held-out images if they fit the model."""
+        spec, count, valid = self.model.spec, max(1, self.config.monitoring.sample_count), self._validation
+        if not spec.condition_shape:
+            return np.arange(spec.classes) if spec.classes else None
+        if valid is not None and valid.condition_shape == spec.condition_shape:
+            return valid.examples(np.arange(min(count, len(valid)))).condition
+        return self.setup.examples.sample(count).condition
 
     def _close(self, reason: str) -> None:
         state, saved = self.state, self._saved
@@ -347,8 +410,9 @@ class Trainer(contextlib.AbstractContextManager):
                 f"no step was taken: start-up used {state.seconds:.0f} s, all of --minutes. Give more"
             )
         if self.monitor.logged_step < state.step:
-            self._log()
-        self._validate(for_patience=False)
+            self._log(self.monitor.line(state, self.lr))
+        if self._validate(for_patience=False):
+            self.monitor.log_validation(state)
         is_sound = self._is_sound()
         if state.skipped_in_a_row and not is_sound:
             raise self._divergence()
@@ -372,10 +436,10 @@ class Trainer(contextlib.AbstractContextManager):
         if 0 < state.skipped_in_a_row == state.step - state.first_step:
             return False
         if state.validated_step == state.step:
-            return state.valid_bpd is not None
+            return state.valid_score is not None
         if None not in self.group.on_chief(lambda: probe(self.model, self.optimizer.tensor("ema"))):
             return True
-        scores = self._score(self.datasets.train.subset(0, 2))
+        scores = self._score(as_image_set(self.setup.examples.sample(2), self.model.space.continuous))
         return scores is None or bool(np.isfinite(scores).any())
 
     # Starting, and starting again
@@ -383,10 +447,17 @@ class Trainer(contextlib.AbstractContextManager):
     def start(self, checkpoints: list[Path], from_origin: bool = True) -> None:
         """Continue from the newest of `checkpoints` that is sound, or else begin the run."""
         self.monitor.announce()
-        with self.gradients.compiling(0 if checkpoints else len(self.batches.positions)):
+        with contextlib.ExitStack() as stack:
+            if not checkpoints:
+                batch = self.group.on_all(lambda: self.batches[0])
+                stack.enter_context(self.gradients.compiling(batch.x, batch.condition))
             self._load(checkpoints, from_origin)
-            if self.model.has_bound:
-                self.group.on_chief(lambda: self.datasets.warn(self.model.spec.bits or 8, self.state))
+            images = self.datasets.validation(self._valid_limit)
+            self._validation = images and scorable(self.model, images)
+            if self.model.space.has_score:
+                train, bits = self.datasets.train, self.model.spec.bits or 8
+                for warning in self.group.on_chief(lambda: content_warnings(train, bits)):
+                    log.warning("training images: %s", warning)
             if not checkpoints:
                 log.info(_COMPILING)
         if not self.config.execution.micro_batch:
@@ -397,11 +468,19 @@ class Trainer(contextlib.AbstractContextManager):
 
     def _load(self, checkpoints: list[Path], from_origin: bool = True) -> None:
         """Rank 0 reads or initialises, and sends the result to the others."""
-        group, optimizer = self.group, self.optimizer
-        start = Start(self.config, self.model, self.datasets, optimizer)
-        self.state = group.on_chief(
-            lambda: start.resume(self.folder, checkpoints) if checkpoints else start.begin(from_origin)
-        )
+        setup, group, optimizer = self.setup, self.group, self.optimizer
+
+        def load() -> State:
+            if checkpoints:
+                identity = setup.record["images"]["train"]
+                return resume.load_newest(self.folder, checkpoints, self.model, optimizer, identity)
+            source = (setup.source or origin.read_source(self.config.origin)) if from_origin else None
+            state = origin.begin(self.config, source, self.model, optimizer, setup.examples)
+            state.unknown_ancestor = bool(source and source.state.get("unknown_ancestor"))
+            state.unknown_ancestor |= bool(source) and setup.seen_before is None
+            return state
+
+        self.state = group.on_chief(load)
         self._saved = dataclasses.replace(self.state)
         for name in optimizer.vectors if group.size > 1 else ():
             received = group.broadcast_array(optimizer.array(name) if group.is_chief else None)
@@ -413,7 +492,7 @@ class Trainer(contextlib.AbstractContextManager):
         """Make the folder and the logs end where the run now stands."""
         state = self.state
         self.group.on_chief(lambda: self.folder.rewind(state.step, state.validated_step, state.best_step))
-        self.agree()
+        self.sync_ranks()
         self.monitor.rewind(state)
 
     def _roll_back(self) -> None:

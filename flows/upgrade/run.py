@@ -3,13 +3,17 @@
 import hashlib
 from typing import Any
 
-# Settings that only the user can have given. Any other may have come from a recipe that has changed since.
-_NEVER_DEFAULTS = {
-    *("data", "valid_data", "test_data", "holdout", "labels", "flip", "logdir", "model", "model_args"),
-    *("seed", "freeze", "minutes", "patience", "target_bpd", "max_skipped", "max_rollbacks"),
-    *("restore_checkpoint", "init_from", "init_weights", "init_only"),
-    *("valid_limit", "sample_count", "iw_samples", "eval_limit", "profile_steps", "debug"),
+from flows.data.store import ImageSet
+from flows.upgrade.identity import has_old_identity, upgrade_identity
+
+# Those configs do not say which settings the user gave. These may have come from a preset's recipe.
+_FROM_RECIPES = {
+    *("total_bs", "init_bs", "precision", "flip", "steps", "n_epochs", "closing_seconds", "recompute"),
+    *("lr", "warmup_steps", "lr_schedule", "lr_floor", "decay_start", "decay_rate", "decay_fraction"),
+    *("decay_over", "lr_pieces", "optimizer", "beta1", "beta2", "epsilon", "weight_decay", "max_grad_norm"),
+    *("ema_decay", "ema_ramp", "steps_per_log", "steps_per_val", "steps_per_samples", "steps_per_dump"),
 }
+_SWIFT_SIZES = {"filters", "blocks", "components"}  # the first swift was smaller
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -19,4 +23,18 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     # The first runs had no id, and were known by their folder.
     run_id = config.get("run_id") or hashlib.sha256(ascii(config.get("logdir")).encode()).hexdigest()[:32]
     kept = {name: value for name, value in config.items() if name != "edition"}
-    return kept | {"run_id": run_id, "given": sorted(_NEVER_DEFAULTS & kept.keys()), "in_file_order": True}
+    given = kept.keys() - _FROM_RECIPES - (_SWIFT_SIZES if kept.get("model") == "swift" else set())
+    return kept | {"run_id": run_id, "given": sorted(given), "in_file_order": True}
+
+
+def upgrade_images(stored: dict[str, Any], sets: dict[str, ImageSet]) -> dict[str, Any]:
+    """A config's identities of its "train", "valid" and "test" images.
+
+    An old identity covers only some rows. Where it fits the images in `sets`, theirs takes its place.
+    """
+    upgraded = {"test": stored["test"] if isinstance(stored.get("test"), dict) else None}
+    for name in ("train", "valid"):
+        old, images = stored[name], sets.get(name)
+        fits = old and "digest" not in old and images is not None and has_old_identity(images, old)
+        upgraded[name] = images.identity() if fits and images else upgrade_identity(old)
+    return upgraded
