@@ -92,7 +92,7 @@ class World:
         print("flows", line, "(killed)" * killed, file=sys.stderr)
         if killed:
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["flows.training.launch", "flows.families", "pytest", "tyro"])
+            context.set_forkserver_preload(["flows.training.run", "flows.families", "pytest", "tyro"])
             arguments = os.getcwd(), line.split(), self.rng.randint(1, 6 if owned else 2)
             process = context.Process(target=run_until_killed, args=arguments)
             process.start()
@@ -115,7 +115,7 @@ class World:
             model = flows.load(
                 Run(run).checkpoint(int(step)), "ema", MODEL.split()[1], edited=True, check=False
             )
-            fresh = model.bits_per_dim(np.load(data)[: int(count)], int(draws)).mean()
+            fresh = flows.evaluate(model, data, iw_samples=int(draws), limit=int(count)).bpd
             assert float(figure) == pytest.approx(fresh, abs=6e-5), f"`flows {line}` printed {figure}"
             self.figures += 1
 

@@ -20,6 +20,7 @@ from flows.runs.layout import Record, Run, step_of, steps_in
 from flows.runs.lock import FolderLock
 from flows.runs.mirror import Mirror
 from flows.runs.transcript import Transcript
+from flows.upgrade.checkpoint import upgrade_spec
 from flows.upgrade.run import upgrade_config
 
 log = logging.getLogger("flows")
@@ -82,7 +83,7 @@ class RunFolder(Run):
                 record = record or read_checkpoint(path, groups=()).config
         has_results = checkpoints or (self.metrics.is_file() and self.metrics.stat().st_size)
         if record and {"spec", "images"} <= record.keys():
-            return upgrade_config(record) if has_results else None
+            return upgrade_config(record) | {"spec": upgrade_spec(record["spec"])} if has_results else None
         if (
             has_results
             or self.config.exists()

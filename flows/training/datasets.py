@@ -1,4 +1,4 @@
-"""The images of a run: those that it trains on, those that choose its best checkpoint, and its test images."""
+"""A run's images: those that it trains on, those that choose its best checkpoint, and its test images."""
 
 import logging
 import zlib

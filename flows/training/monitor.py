@@ -153,7 +153,7 @@ class Monitor:
         log.info("step %d: validation %s%s", state.step, score, given)
 
     def draw_grid(self, step: int, model: Model, conditions: np.ndarray | None) -> None:
-        """Always from the same latents, cycling through `conditions` if there are any. All ranks take part."""
+        """Always from the same latents, cycling through any `conditions`. All ranks take part."""
         path, count, group = self._folder.grid(step), self._config.monitoring.sample_count, self._group
         if not count or group.on_chief(path.exists):
             return

@@ -193,7 +193,7 @@ class _Runner:
         scores: Record = {f"valid_{name}": state.best_score, "valid_images": state.valid_count}
         if evaluation:
             self.transcript.note(evaluation.summary())
-            scores |= {name: evaluation.bpd, "stderr": evaluation.bpd_stderr}
+            scores |= {name: evaluation.score, "stderr": evaluation.score_stderr}
             scores |= {"images": evaluation.num_images, "summary": evaluation.summary()}
         outcome = reason, state.step, state.seconds, last, best
         return TrainResult("stopped" if reason == SIGNAL else "finished", *outcome, **scores)
@@ -207,7 +207,7 @@ class _Runner:
         options = EvaluationOptions(
             iw_samples=config.monitoring.iw_samples, json=trainer.folder.evaluation, arrays=config.arrays
         )
-        return evaluate_run(self.group, self.signals, model, stored, images, options)
+        return evaluate_run(self.group, self.signals, model.for_shape(images.shape), stored, images, options)
 
 
 def _as_hooks(given: object) -> list[Hook]:

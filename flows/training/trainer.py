@@ -372,6 +372,7 @@ class Trainer(contextlib.AbstractContextManager):
         known = {
             "micro_batch": self.gradients.fitted,
             "plan": self.gradients.plan,
+            "selected_on": self.chosen_on and self.chosen_on.identity(),
             "probe": {group: probe(self.model, optimizer.tensor(group)) for group in WEIGHTS},
         }
         return Checkpoint(

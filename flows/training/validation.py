@@ -1,4 +1,4 @@
-"""Scoring held-out images during a run, also when a transform has given the model another shape than theirs."""
+"""Which held-out images a model can score, when a transform has given it another shape than theirs."""
 
 import logging
 

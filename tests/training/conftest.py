@@ -15,7 +15,7 @@ def fit(data, tmp_path, request, monkeypatch):
     """Train a toy in the folder `name`, with no grids or closing evaluation unless asked."""
     if not getattr(request.module, "COMPILED_UPDATE", False):  # compiling it would be a third of a run
         monkeypatch.setattr(
-            "flows.training.optimizer.Graph", lambda function, jit_compile=False: Graph(function)
+            "flows.training.optimizer_step.Graph", lambda function, jit_compile=False: Graph(function)
         )
 
     def fit(name="run", **settings):

@@ -8,7 +8,7 @@ from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, per_image
 from flows.bijections.linear import Norm, Pointwise
 from flows.nn.module import constant
-from flows.runs.checkpoints import read_checkpoint
+from flows.runs.checkpoints import newest_checkpoint, read_checkpoint
 from flows.runs.layout import Run
 
 
@@ -108,7 +108,7 @@ def status(logdir):
 
 def stored_bytes(path):
     """Every tensor of a checkpoint, for exact comparison."""
-    tensors = read_checkpoint(path).tensors
+    tensors = read_checkpoint(newest_checkpoint(path)).tensors
     return {(group, name): array.tobytes() for group in tensors for name, array in tensors[group].items()}
 
 
