@@ -50,7 +50,8 @@ def convert(what: str, value: Any, kind: Any, parse: bool = False) -> Any:
     """`value` as the type `kind`, or an error that names `what`. Text is a number only with `parse`."""
     if dataclasses.is_dataclass(value) and type(value) is kind:
         return value
-    if typing.get_origin(kind) is tuple and not isinstance(value, list | tuple):
+    bare = typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind
+    if typing.get_origin(bare) is tuple and not isinstance(value, list | tuple):
         value = (value,)
     adapter, value = _adapter(kind), os.fspath(value) if isinstance(value, os.PathLike) else value
     try:

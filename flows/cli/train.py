@@ -13,7 +13,7 @@ import tyro
 
 from flows.distributed import EXIT_STOPPED, ClusterOptions, StopSignals, job
 from flows.errors import FlowsError
-from flows.training.config import Maybe, TrainConfig
+from flows.training.config import Maybe, TrainConfig, Words
 from flows.training.request import Request, read_request
 from flows.training.settings import canonical
 
@@ -35,9 +35,9 @@ class Train(TrainConfig):
         list[list[str]], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUE", help_behavior_hint="")
     ] = field(default_factory=list)
     """Set a keyword argument of your constructor, coupling or conditioner."""
-    stages: Maybe[tuple[str, ...]] = None
+    stages: Words = ()
     """Overrides to run in turn, each in TOML's inline form, such as 'steps=500, lr=1e-4'."""
-    hooks: Maybe[tuple[str, ...]] = None
+    hooks: Words = ()
     """EVERY:module:function calls that function with the trainer every so many steps."""
 
     def as_typed(self, argv: Sequence[str]) -> "TrainCommand":

@@ -1,14 +1,15 @@
 """Scalars, images and hyperparameters for TensorBoard."""
 
+import contextlib
 import logging
-import os
 import time
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from flows.backend import tf
 from flows.files import PathLike
@@ -16,19 +17,13 @@ from flows.files import PathLike
 log = logging.getLogger("flows")
 
 
-class EventWriter:
+class EventWriter(contextlib.AbstractContextManager):
     """A new event file in `folder`. If it cannot be written, that is said once and the job goes on."""
 
     def __init__(self, folder: PathLike) -> None:
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads files in order of name
-        self.path = Path(folder) / f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{os.getpid()}"
-        self._records: Any = None
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._records = tf.io.TFRecordWriter(str(self.path.absolute()))
-        except (OSError, tf.errors.OpError) as error:
-            self._give_up(error)
-        self._write(file_version="brain.Event:2")
+        self._folder, self._file = folder, None
+        with self._giving_up_on_errors():
+            self._file = EventFileWriter(str(folder))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         entries = [Summary.Value(tag=tag, simple_value=float(value)) for tag, value in values.items()]
@@ -41,38 +36,30 @@ class EventWriter:
 
     def hparams(self, values: Mapping[str, Any]) -> None:
         """The run's row in the HParams table. What is not a number or a truth value is shown as text."""
-        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-
-        plain = {name: v if isinstance(v, bool | int | float) else str(v) for name, v in values.items()}
+        plain = {
+            name: v if isinstance(v, bool | int | float) else f"{v!s:.200}" for name, v in values.items()
+        }
         self._write(summary=hparams_pb(plain))
 
     def purge(self, step: int) -> None:
         """Have TensorBoard forget what earlier files hold from `step` on, as after a resume."""
         self._write(step=step, session_log=SessionLog(status=SessionLog.START))
 
-    def flush(self) -> None:
-        self._call("flush")
-
-    def close(self) -> None:
-        self._call("close")
-        self._records = None
-
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if self._file:
+            with self._giving_up_on_errors():
+                self._file.close()
 
     def _write(self, **fields: Any) -> None:
-        self._call("write", Event(wall_time=time.time(), **fields).SerializeToString())
+        if self._file:
+            with self._giving_up_on_errors():
+                self._file.add_event(Event(wall_time=time.time(), **fields))
+                self._file.flush()
 
-    def _call(self, method: str, *arguments: bytes) -> None:
-        if self._records is not None:
-            try:
-                getattr(self._records, method)(*arguments)
-            except tf.errors.OpError as error:
-                self._give_up(error)
-
-    def _give_up(self, error: Exception) -> None:
-        log.warning("nothing more is logged to TensorBoard: cannot write %s (%s)", self.path, error)
-        self._records = None
+    @contextlib.contextmanager
+    def _giving_up_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, tf.errors.OpError) as error:
+            log.warning("nothing more is logged to TensorBoard: cannot write to %s (%s)", self._folder, error)
+            self._file = None

@@ -2,37 +2,40 @@
 
 import contextlib
 import logging
+import logging.handlers
 from collections.abc import Iterator
 from pathlib import Path
+
+from flows.errors import file_errors
 
 log = logging.getLogger("flows")
 
 
-class Transcript(logging.Handler):
+class Transcript(logging.handlers.MemoryHandler):
     """Appends messages to the file given to `attach`. Earlier ones wait: the folder may not be ours."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        self._waiting: list[str] = []
-        self._path: Path | None = None
+        super().__init__(capacity=1)
 
     def attach(self, path: Path | None) -> None:
-        self._path = path
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._waiting.append(self.format(record) + "\n")
-        if self._path:
-            with (
-                contextlib.suppress(OSError),
-                open(self._path, "a", encoding="utf-8", errors="replace") as file,
-            ):
-                file.writelines(self._waiting)
-            self._waiting.clear()
+        if self.target:
+            with contextlib.suppress(OSError):
+                self.target.close()
+        self.setTarget(path and _LogFile(path))
 
     def note(self, message: str, level: int = logging.INFO) -> None:
         """Record what reaches the screen some other way."""
         self.handle(logging.LogRecord(log.name, level, "", 0, message, None, None))
+
+
+class _LogFile(logging.FileHandler):
+    def __init__(self, path: Path) -> None:
+        with file_errors("write", path):
+            super().__init__(path, encoding="utf-8", errors="replace")
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the next checkpoint, not by a traceback for every message."""
 
 
 @contextlib.contextmanager

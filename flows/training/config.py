@@ -37,6 +37,7 @@ AboveZero = Annotated[float, Interval(gt=0)]
 Decay = Annotated[float, Interval(ge=0, lt=1)]
 Fraction = Annotated[float, Interval(gt=0, le=1)]
 Location = Annotated[Maybe[Path], Policy.FREE, Policy.PER_RANK]  # a resume compares what is there instead
+Words = Annotated[tuple[str, ...], tyro.conf.arg(help_behavior_hint="")]
 Function = Annotated[str | Callable[..., Any], tyro.conf.arg(constructor=str, metavar="NAME")]
 
 
@@ -60,9 +61,9 @@ class Inputs(Checked):
     """The same for --test-data."""
     continuous: bool = False
     """The data are real values, not pixel levels. Scores are then in nats per dimension."""
-    flip: bool = False
+    flip: ByPreset[bool] = False
     """Mirror half of the training images, and their conditions, left to right."""
-    shift: Annotated[float, Interval(ge=0, le=0.5)] = 0.0
+    shift: ByPreset[Annotated[float, Interval(ge=0, le=0.5)]] = 0.0
     """Shift each training image at random by up to this fraction of its height and width."""
     transform: Maybe[Function] = None
     """module:function that changes each training example: (x, condition, rng) -> (x, condition)."""
@@ -115,7 +116,7 @@ class ScheduleOptions(Checked):
     """Linear and cosine hold the rate, then decay over this last fraction of the budget."""
     decay_over: Literal["auto", "steps", "minutes"] = "auto"
     """The budget of linear and cosine; auto follows whichever limit is nearer."""
-    lr_pieces: tuple[str, ...] = ()
+    lr_pieces: Words = ()
     """STEP:RATE holds RATE from STEP on; START-END:RATE drops to 0 at START and rises to RATE at END."""
 
 
@@ -131,17 +132,17 @@ class OptimizerOptions(Checked):
     """Decay of the gradient's running mean."""
     beta2: ByPreset[Decay] = 0.999
     """Decay of its running square."""
-    epsilon: AboveZero = 1e-8
+    epsilon: ByPreset[AboveZero] = 1e-8
     """Added to the update's denominator."""
-    weight_decay: Amount = 0.0
+    weight_decay: ByPreset[Amount] = 0.0
     """Decoupled decay per unit of learning rate, for adamw, adamp and soap."""
-    max_grad_norm: Amount = 1.0
+    max_grad_norm: ByPreset[Amount] = 1.0
     """Clip the gradient, in nats per image, to this global norm; 0 turns clipping off."""
     ema_decay: ByPreset[Decay] = 0.999
     """Decay of the moving average of the weights."""
-    ema_ramp: bool = True
+    ema_ramp: ByPreset[bool] = True
     """Hold that decay under (1 + t) / (10 + t), so that short runs forget their initial weights."""
-    freeze: tuple[str, ...] = ()
+    freeze: Words = ()
     """Do not train parameters under these paths, such as dequant."""
 
 
@@ -155,7 +156,7 @@ class Origin(Checked):
     """Start from the weights of this checkpoint, or of a run's best, at step 0 with a fresh optimiser."""
     init_weights: Literal["ema", "raw"] = "ema"
     """Which of its weights --init-from takes."""
-    init_only: tuple[str, ...] = ()
+    init_only: Words = ()
     """Take only the parameters under these paths; the others are initialised as usual."""
 
 
@@ -227,7 +228,7 @@ class TrainConfig:
     """A preset or module:function. Default: the model of the checkpoint to start from, or else swift."""
     total_bs: Annotated[ByPreset[Batch], tyro.conf.arg(aliases=["--batch-size"])] = 32
     """Images per step, over all ranks."""
-    init_bs: Batch = 64
+    init_bs: ByPreset[Batch] = 64
     """Images for data-dependent initialisation."""
     seed: Seed = 0
     """Keys the initial weights, the order of the data and all noise."""

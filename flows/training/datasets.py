@@ -187,6 +187,8 @@ def _opener(config: TrainConfig, settings: Settings) -> Callable[[str, Any, bool
             if prefix and condition is not None:
                 raise FlowsError(f"{flag(f'{prefix}condition')} goes with {flag(name)}: give both or neither")
             return None
+        if condition is not None and "condition" not in settings and not inputs.transform:
+            raise FlowsError(f"{flag(f'{prefix}condition')} needs --condition for the training images")
         if lacks_condition:
             raise FlowsError(
                 f"with --condition, {flag(name)} needs its own: give {flag(f'{prefix}condition')}"

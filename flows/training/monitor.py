@@ -178,7 +178,6 @@ class Monitor:
             values = {name: value for name, value in line.items() if math.isfinite(value)}
             self._folder.log_metrics(values | {"seconds": round(line["seconds"], 3)})
             self._events.scalars(int(values.pop("step")), {k: v for k, v in values.items() if k != "seconds"})
-            self._events.flush()
 
 
 def peak_memory() -> dict[str, float]:

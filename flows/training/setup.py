@@ -138,8 +138,8 @@ def _open(
         return open_datasets(
             config, settings, inherited.shape, bool(config.origin.init_from or config.inputs.transform)
         )
-    preset = presets().get(config.model or "")
-    if preset and preset.shape and config.data and not config.arrays.wanted_size:
+    preset = find_preset(settings["model"])
+    if preset.shape and config.data and not config.arrays.wanted_size:
         size = show_shape(preset.shape[:2])
         if any(config.data.glob(f"train_{size}.np[yz]")):  # this settles a folder of several sizes
             config = replace(config, arrays=replace(config.arrays, size=size))

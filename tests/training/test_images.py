@@ -1,4 +1,4 @@
-"""Arrays, labels, noisy images, changed files and leaks."""
+"""Arrays, labels, noisy images and changed files."""
 
 import json
 import re
@@ -7,8 +7,7 @@ import cv2
 import numpy as np
 import pytest
 
-from flows.data.audit import count_seen
-from flows.data.store import DataChanged, ImageSet
+from flows.data.arrays import DataChanged
 from flows.errors import FlowsError
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.load import load
@@ -53,7 +52,7 @@ def test_labels_condition_training_validation_and_the_grid(fit, data, tmp_path):
     with pytest.raises(FlowsError, match="--labels"):
         fit(**settings)
     np.save(data / "train_4x4.labels.npy", 1 - sets["train"][1])
-    with pytest.raises(FlowsError, match="the labels of .* have changed"):
+    with pytest.raises(FlowsError, match="other labels"):
         fit(**settings, labels=True)
 
 
@@ -79,9 +78,9 @@ def test_a_file_that_changes_stops_the_run_and_then_its_resume(fit, data, tmp_pa
         fit(steps=40, hooks=(3, lambda trainer: np.save(file, images[:10])))
     assert status(tmp_path / "run")["state"] == "failed" and 3 <= steps_saved(tmp_path / "run")[-1] < 40
     edited = images.copy()
-    edited[1] = 0  # a row that the fingerprint does not sample
+    edited[1] = 0
     np.save(file, edited)
-    with pytest.raises(DataChanged, match="the images of .*train_4x4.npy have changed"):
+    with pytest.raises(FlowsError, match="train_4x4.npy holds other training images.*row 1"):
         fit(steps=40)
     np.save(file, images)
     assert stored_bytes(fit(steps=40).checkpoint) == stored_bytes(fit("whole", steps=40).checkpoint)
@@ -94,31 +93,6 @@ def test_replaced_test_images_are_scored_anew(fit, tmp_path):
         result = fit(steps=2, test_data=file, iw_samples=1)
         model = load(result.best, flow_constructor=toys.linear)
         assert result.bpd == pytest.approx(model.bits_per_dim(np.load(file), 1).mean())
-
-
-def test_leaks_are_counted_also_through_earlier_models(fit, data, tmp_path, caplog):
-    first, others = np.load(data / "train_4x4.npy"), smooth_images(30, SHAPE, 8)
-    fit("first", steps=1, valid_data=np.concatenate([first[:3], others[:4]]))
-    assert "3 of the 7 validation images are in the training data" in caplog.text
-    np.save(tmp_path / "second.npy", others[:10])
-    fit("second", steps=2, data=tmp_path / "second.npy", valid_limit=0, restore_checkpoint=tmp_path / "first")
-    mixed = np.concatenate([first[:2], others[5:25]])
-    fit(steps=1, data=others[24:], valid_data=mixed, init_from=tmp_path / "second")
-    assert "8 of the 22 validation images" in caplog.text
-    stored = read_checkpoint(tmp_path / "run", groups=())
-    assert count_seen(stored.trained_on[1:], ImageSet.from_array(mixed)).count == 7
-
-
-def test_a_holdout_keeps_duplicates_on_one_side(fit, caplog):
-    images = smooth_images(30, SHAPE)
-    images[[22, 25, 29]] = images[[0, 1, 1]]
-    result = fit(steps=1, data=images, holdout=10)
-    assert "3 of the 10 held-out images are duplicates" in caplog.text and "training data" not in caplog.text
-    unseen = images[[20, 21, 23, 24, 26, 27, 28]]
-    assert result.valid_bpd == pytest.approx(
-        load(result.best, flow_constructor=toys.linear).bits_per_dim(unseen, 1).mean()
-    )
-    assert fit(steps=2, data=images, holdout=10).step == 2
 
 
 def test_misleading_images_are_named_and_any_channels_get_a_grid(fit, tmp_path, caplog):

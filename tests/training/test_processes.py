@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flows.runs.checkpoints import read_checkpoint
 from tests.helpers import command, run, smooth_images
 from tests.training.toys import metrics, steps_logged, steps_saved, stored_bytes
 
@@ -63,20 +62,23 @@ def test_two_ranks_follow_one_through_an_uneven_batch_and_a_signal(fit, data, tm
     for home in homes:
         home.mkdir()
     flags = [*TOY, *f"--data {data} --logdir run --steps 9 --total-bs 5 --flip --steps-per-val 3".split()]
+    own = {"transform": "crop", "loss": "penalised", "optimizer": "SignMomentum"}
+    own = {name: f"tests.training.toys:{code}" for name, code in own.items()}
+    flags += [f"--{name}={code}" for name, code in own.items()]
     signalled = [*flags, "--hooks", "4:tests.training.toys:terminate_last_rank"]
     stopped = two_ranks(signalled, signalled, homes)
-    assert stopped.returncode == 75 and read_checkpoint(homes[0] / "run").step == 4, stopped.stderr
+    assert stopped.returncode == 75 and steps_saved(homes[0] / "run")[-1] == 4, stopped.stderr
     finished = two_ranks(flags, flags, homes)
     assert finished.returncode == 0 and finished.stdout.count("standard error") <= 1, finished.stderr
     assert finished.stderr.count("finished at step 9") == 1 and not list(homes[1].iterdir())
 
-    fit("alone", steps=9, total_bs=5, flip=True, steps_per_val=3)
+    fit("alone", steps=9, total_bs=5, flip=True, steps_per_val=3, **own)
     for key in ("bpd", "grad_norm", "valid_bpd"):
         alone, shared = (
             [line[key] for line in metrics(r, key)] for r in (tmp_path / "alone", homes[0] / "run")
         )
         assert shared == pytest.approx(alone, rel=1e-4)
-    assert fit("first/run", steps=10, total_bs=5, flip=True).step == 10
+    assert fit("first/run", steps=10, total_bs=5, flip=True, **own).step == 10
 
 
 @pytest.mark.slow
@@ -91,7 +93,8 @@ def test_ranks_that_differ_are_refused(data, tmp_path):
         assert done.returncode == 1 and done.stderr.count(message) == 1 and "Traceback" not in done.stderr
 
 
-def test_drift_between_ranks_is_found_before_it_is_saved(data, tmp_path):
+def test_ranks_that_drift_save_rank_zero_and_continue(fit, data, tmp_path):
     flags = f"--data {data} --logdir {tmp_path / 'run'} --total-bs 1 --steps 9 --steps-per-dump 2"
     done = run(*TOY, *flags.split(), "--hooks", "3:tests.training.toys:drift", ranks=2, expect=1, env=ENV)
-    assert "step 4 the weights of rank 1 have drifted" in done.stderr and steps_saved(tmp_path / "run") == [2]
+    assert "rank 1 have drifted" in done.stderr and steps_saved(tmp_path / "run") == [2, 4]
+    assert fit(steps=5, total_bs=1).step == 5

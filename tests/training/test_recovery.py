@@ -206,7 +206,8 @@ def test_checkpoints_of_another_run_are_neither_continued_nor_overwritten(fit, t
 def test_a_run_from_before_runs_had_ids_still_knows_its_mirror(fit, tmp_path):
     for name in ("run", "other"):
         stored = read_checkpoint(fit(name, steps=1).checkpoint)
-        del stored.config["run_id"]
+        del stored.config["run_id"], stored.config["given"]
+        stored.config["logdir"] = str(tmp_path / name)
         (tmp_path / name / "config.json").write_text(json.dumps(stored.config))
         save_checkpoint(tmp_path / name, stored), save_checkpoint(tmp_path / f"{name}-mirror", stored)
     with pytest.raises(FlowsError, match="another run"):

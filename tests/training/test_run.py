@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import flows
 from flows.cli.main import main
+from flows.data.store import open_images
 from flows.errors import FlowsError
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.load import load
@@ -64,9 +66,8 @@ def test_logged_bits_per_dim_are_those_of_the_model(fit, data, tmp_path):
     model = load(result.checkpoint, flow_constructor=toys.linear)
     train_bpd = model.bits_per_dim(np.load(data / "train_4x4.npy"), iw_samples=1).mean()
     assert metrics(tmp_path / "run")[0]["bpd"] == pytest.approx(train_bpd, abs=0.01)  # other noise
-    assert result.valid_bpd == pytest.approx(
-        model.bits_per_dim(np.load(data / "valid_4x4.npy")[:7], 1).mean()
-    )
+    valid = open_images(data, "valid").sample(7, last=True)
+    assert result.valid_bpd == pytest.approx(flows.evaluate(model, valid, iw_samples=1).bpd)
 
 
 def test_a_resume_may_change_limits_but_nothing_else(fit, data, tmp_path):
@@ -107,10 +108,11 @@ def test_a_signal_during_validation_saves_and_the_validation_is_made_up(fit, tmp
     settings = {"steps": 8, "steps_per_val": 4, "valid_data": tmp_path / "valid.npy", "valid_limit": 100}
 
     def signal_at_the_next_read(trainer):
-        images, read = trainer.datasets.valid, trainer.datasets.valid.read
-        images.read = lambda rows: (os.kill(os.getpid(), signal.SIGUSR1), read(rows))[1]
+        (reader,) = trainer.datasets.valid.readers
+        read = reader.read
+        reader.read = lambda rows: (os.kill(os.getpid(), signal.SIGUSR1), read(rows))[1]
 
-    stopped = fit(**settings, hooks=(4, signal_at_the_next_read))
+    stopped = fit(**settings, hooks=(3, signal_at_the_next_read))
     assert (stopped.state, stopped.step, status(tmp_path / "run")["state"]) == ("stopped", 4, "stopped")
     assert steps_logged(tmp_path / "run", "valid_bpd") == []
     assert stored_bytes(fit(**settings).checkpoint) == stored_bytes(fit("whole", **settings).checkpoint)
@@ -145,9 +147,9 @@ def test_patience_keeps_and_evaluates_the_best(fit, data, tmp_path):
     evaluation = json.loads((tmp_path / "run/evaluation.json").read_text())
     assert (evaluation["step"], evaluation["num_images"], evaluation["iw_samples"]) == (4, 5, 3)
     assert evaluation["bpd"] == result.bpd and "very images" not in json.dumps(evaluation)
-    held_out = np.load(data / "train_4x4.npy")[32:]
+    held_out = open_images(data, "train").sample(8, last=True)
     model = load(result.best, flow_constructor=toys.linear)
-    assert result.valid_bpd == pytest.approx(model.bits_per_dim(held_out, 1).mean())
+    assert result.valid_bpd == pytest.approx(flows.evaluate(model, held_out, iw_samples=1).bpd)
     assert read_checkpoint(result.best, groups=()).data["count"] == 32
 
 

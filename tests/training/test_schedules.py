@@ -1,6 +1,7 @@
 import pytest
 
 from flows.errors import FlowsError
+from flows.models.registry import presets
 from flows.training.config import ScheduleOptions
 from flows.training.schedules import Schedule
 from flows.training.settings import configure
@@ -40,7 +41,7 @@ def schedule(last_step=None, **options):
 
 @pytest.mark.parametrize("preset", PUBLISHED)
 def test_published_recipes(preset):
-    config = configure({"model": preset})
+    config = configure({}, presets()[preset].recipe)
     *sizes, rates = PUBLISHED[preset]
     update = config.update
     assert [config.total_bs, config.init_bs, update.ema_decay] == sizes

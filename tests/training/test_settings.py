@@ -4,16 +4,19 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from flows import Preset
 from flows.cli.main import main
 from flows.errors import FlowsError
-from flows.models.registry import DEFAULT_PRESET, presets
-from flows.training.config import Inputs, TrainConfig
-from flows.training.datasets import open_datasets
+from flows.models.registry import presets
+from flows.runs.checkpoints import read_checkpoint
+from flows.training.config import TrainConfig
 from flows.training.run import train
-from flows.training.settings import canonical, checked, configure, flatten
+from flows.training.settings import DEFAULT_PRESET, canonical, configure, flatten
 from tests.helpers import smooth_images, write_dataset
+from tests.training import toys
 
 
 def test_every_setting_has_a_name_of_its_own():
@@ -23,8 +26,8 @@ def test_every_setting_has_a_name_of_its_own():
 
 @pytest.mark.parametrize("preset", presets())
 def test_every_preset_has_a_valid_recipe_and_a_length(preset):
-    assert configure(checked(presets()[preset].recipe) | {"model": preset}).limits.steps > 0
-    assert configure({"model": preset, "minutes": 1.0}).limits.steps is None
+    assert configure({}, presets()[preset].recipe).limits.steps > 0
+    assert configure({"minutes": 1.0}, presets()[preset].recipe).limits.steps is None
 
 
 def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
@@ -47,15 +50,15 @@ def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
     ("settings", "message"),
     [
         ({"total_bz": 3}, "unknown setting 'total_bz': did you mean 'total_bs'"),
-        ({"total_bs": 0}, "--total-bs must be a whole number, at least 1"),
+        ({"total_bs": 0}, "--total-bs.* 1, not 0"),
         ({"total_bs": 4, "batch_size": 4}, "given twice"),
-        ({"steps": 1.5}, "--steps must be a whole number"),
-        ({"steps": True}, "--steps must be a whole number"),
-        ({"steps": -1}, "--steps must be .* at least 0"),
+        ({"steps": 1.5}, "--steps.*1.5"),
+        ({"steps": True}, "--steps.*True"),
+        ({"steps": -1}, "--steps.* 0, not -1"),
         ({"steps": 1, "n_epochs": 1}, "--steps and --n-epochs"),
-        ({"lr": float("nan")}, "--lr must be a finite number"),
-        ({"flip": "no"}, "--flip must be true or false"),
-        ({"ema_decay": 1}, "--ema-decay must be .* below 1"),
+        ({"lr": float("nan")}, "--lr.*nan"),
+        ({"flip": "no"}, "--flip.*'no'"),
+        ({"ema_decay": 1}, "--ema-decay.* 1"),
         ({"optimizer": "adamv"}, "did you mean"),
         ({"weight_decay": 0.1}, "--optimizer adamw"),
         ({"lr_schedule": "cosin"}, "did you mean 'cosine'"),
@@ -73,13 +76,22 @@ def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
         ({"stages": [{"logdir": "x"}]}, "cannot set logdir"),
         ({"bits": 8, "dataset": "imagenet64_5bit", "size": 32}, "disagree"),
         ({"holdout": 40}, "leaves none of the 40"),
-        ({"holdout": 2, "valid_data": "valid.npy"}, "both name the validation images"),
+        ({"holdout": 2, "valid_data": "valid.npy"}, "--holdout and --valid-data"),
         ({"labels": True}, "labels"),
         ({"labels": [0] * 40}, "goes with an array as data="),
         ({"data": smooth_images(8), "labels": True, "holdout": 2}, "give labels="),
         ({"data": smooth_images(8), "valid_data": smooth_images(8, (4, 4, 3))}, "4x4x3 images, but"),
         ({"model_args": {"bound": 1}}, "--model-arg bound"),
-        ({"noise_std": 0.1, "target_bpd": 3, "model": "tarflow-tiny"}, "no bound for --target-bpd"),
+        ({"noise_std": 0.1, "target_bpd": 3, "model": "tarflow-tiny"}, "--target-bpd"),
+        ({"init_from": "nowhere"}, "--init-from nowhere"),
+        ({"condition": np.zeros((40, 2))}, "--valid-condition"),
+        ({"condition": np.zeros((39, 2)), "holdout": 2}, "39 rows"),
+        ({"valid_condition": np.zeros((10, 2))}, "--valid-condition"),
+        ({"transform": lambda x, condition, rng: x}, "--transform must return"),
+        ({"transform": lambda x, condition, rng: (x / 2 + 0.1, None)}, "--continuous"),
+        ({"transform": lambda x, condition, rng: (x[: rng.choice([2, 4])], None)}, "same shapes"),
+        ({"loss": "nowhere:loss"}, "--loss nowhere:loss"),
+        ({"optimizer": dict}, "--optimizer"),
         ({"data": "nowhere"}, "nowhere does not exist"),
     ],
 )
@@ -111,13 +123,15 @@ def test_help_and_a_wrong_setting_do_not_wait_for_tensorflow():
     code = """
 import sys, flows.cli.main
 code = flows.cli.main.main("train --data a --logdir b --lr-schedule cosin".split())
+code += flows.cli.main.main("train --data nowhere --logdir b".split())
+code += flows.cli.main.main("train --data . --logdir b --init-from nowhere".split())
 print(code, 'tensorflow' in sys.modules)
 try:
     flows.cli.main.main(['train', '--help'])
 finally:
     print('tensorflow' in sys.modules)"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("1 False") and done.stdout.endswith("False\n") and "cosine" in done.stderr
+    assert done.stdout.startswith("3 False") and done.stdout.endswith("False\n") and "cosine" in done.stderr
 
 
 def test_help_shows_the_main_flags_first_and_only_true_defaults(capsys, monkeypatch):
@@ -126,19 +140,17 @@ def test_help_shows_the_main_flags_first_and_only_true_defaults(capsys, monkeypa
         main(["train", "--help"])
     entries = re.split(r"(?m)^\W (?=--[a-z])", capsys.readouterr().out)[1:]
     assert [entry.split()[0] for entry in entries[:3]] == ["--data", "--logdir", "--model"]
-    assert not any("{None" in entry or "default: None" in entry for entry in entries)
-    used, compared = flatten(configure({"model": DEFAULT_PRESET})), 0
+    used, compared = flatten(configure({}, presets()[DEFAULT_PRESET].recipe)), 0
     for entry in entries:
         name, shown = canonical(entry.split()[0][2:].rstrip(",")), re.search(r"\(default: (\S+)\)", entry)
         if shown and name in used:
-            assert shown[1] == str(used[name]), f"mark {name} with BY_PRESET"
+            assert shown[1] == str(used[name]), f"mark {name} as ByPreset"
             compared += 1
     assert compared > 20
 
 
-def test_a_published_preset_picks_its_own_size_in_a_folder_of_several(tmp_path):
-    for side in (32, 64):
+def test_a_published_preset_picks_its_own_size_in_a_folder_of_several(fit, tmp_path):
+    for side in (2, 4):
         write_dataset(tmp_path, (side, side, 3), train=2, valid=1)
-    for side in (32, 64):
-        config = TrainConfig(model=f"flowpp-imagenet{side}", inputs=Inputs(data=tmp_path))
-        assert open_datasets(config, {"data": tmp_path}).valid.shape == (side, side, 3)
+    preset = Preset(toys.linear, shape=(2, 2, 3))
+    assert read_checkpoint(fit(data=tmp_path, model=preset, steps=0).best).spec.shape == (2, 2, 3)

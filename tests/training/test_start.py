@@ -1,13 +1,14 @@
 """Starting from other weights, and stages."""
 
 import dataclasses
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 from flows.errors import FlowsError
-from flows.runs.checkpoints import find_checkpoint, read_checkpoint, save_checkpoint
+from flows.runs.checkpoints import newest_checkpoint, read_checkpoint, save_checkpoint
 from flows.runs.layout import Run
 from tests.training import toys
 from tests.training.toys import metrics, snapshot, status, steps_logged, stored_bytes
@@ -68,11 +69,11 @@ def test_stages_run_in_turn_from_the_best_or_the_last(fit, tmp_path):
     first = (run / "stage-1/metrics.jsonl").read_text()
     result = fit(stages=stages, iw_samples=1)
     assert (run / "stage-1/metrics.jsonl").read_text() == first and steps_logged(run / "stage-2") == [1, 2]
-    assert status(run)["state"] == "finished" and find_checkpoint(run) == result.checkpoint and result.bpd
-    origin = read_checkpoint(run / "stage-2", groups=()).config["init_from"]
+    assert status(run)["state"] == "finished" and newest_checkpoint(run) == result.checkpoint and result.bpd
+    origin = json.loads((run / "stage-2/config.json").read_text())["init_from"]
     best = min(metrics(run / "stage-1", "valid_bpd"), key=lambda line: line["valid_bpd"])["step"]
     assert best < 6 and origin == str(Run(run / "stage-1").checkpoint(best))
-    last, final = read_checkpoint(run / "stage-2").tensors, read_checkpoint(run).tensors
+    last, final = read_checkpoint(newest_checkpoint(run / "stage-2")).tensors, read_checkpoint(run).tensors
     assert all(np.array_equal(final["raw"][path], last["ema"][path]) for path in last["ema"])
     with pytest.raises(FlowsError, match="a run in stages"):
         fit(steps=1)
@@ -87,5 +88,5 @@ def test_a_staged_run_can_move_and_lose_its_last_stage_but_not_change_an_earlier
         fit(stages=["steps=3", "steps=2"])
     both = fit(stages=["steps=2", "steps=2"])
     assert snapshot(run) == before
-    assert fit(stages=["steps=2"]).checkpoint == find_checkpoint(run) != both.checkpoint
-    assert fit(stages=["steps=2", "steps=2"]) == both and find_checkpoint(run) == both.checkpoint
+    assert fit(stages=["steps=2"]).checkpoint == newest_checkpoint(run) != both.checkpoint
+    assert fit(stages=["steps=2", "steps=2"]) == both and newest_checkpoint(run) == both.checkpoint

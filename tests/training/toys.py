@@ -4,12 +4,15 @@ import json
 import os
 import signal
 
+import numpy as np
+
 from flows.backend import tf
 from flows.bijections.base import Bijection, Chain, per_image
 from flows.bijections.linear import Norm, Pointwise
 from flows.nn.module import constant
 from flows.runs.checkpoints import newest_checkpoint, read_checkpoint
 from flows.runs.layout import Run
+from flows.training.optimizers import Optimizer
 
 
 def linear(spec):
@@ -69,6 +72,29 @@ class Narrow(Bijection):
 
 def narrow(spec):
     return None, Chain(norm=Norm(), narrow=Narrow()), None
+
+
+def per_channel(spec):
+    """Its weights fit images of any size."""
+    return None, Chain(norm=Norm(per_channel=True), mix=Pointwise()), None
+
+
+def crop(x, condition, rng):
+    top, left = rng.integers(0, 3, 2)
+    return x[top : top + 2, left : left + 2], condition
+
+
+def penalised(forward):
+    return -forward.log_weight + 0.5 * tf.reduce_sum(forward.latent**4, [1, 2, 3])
+
+
+class SignMomentum(Optimizer):
+    def initial_state(self, parameter):
+        return {"momentum": np.zeros(parameter.shape)}
+
+    def direction(self, parameter, gradient, state, step):
+        state["momentum"] = 0.9 * state["momentum"] + gradient
+        return tf.tanh(10 * state["momentum"])
 
 
 def terminate_last_rank(trainer):
