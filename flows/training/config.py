@@ -28,6 +28,8 @@ class Policy(enum.Enum):
     PER_RANK = "hosts may differ in it"
 
 
+OPTIMIZERS = ("adam", "adamw", "adamax", "glow-adamax", "adamp", "soap")
+
 T = TypeVar("T")
 ByPreset = Annotated[T, tyro.conf.arg(help_behavior_hint="(default: the preset's)")]
 Maybe = Annotated[T | None, tyro.conf.arg(help_behavior_hint="")]

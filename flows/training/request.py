@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flows.data import splits
 from flows.distributed import ClusterOptions
 from flows.distributed.launcher import find_launch
 from flows.errors import FlowsError, file_errors, unknown
 from flows.files import PathLike
+from flows.gate import guard_folder
 from flows.runs.checkpoints import bundled
 from flows.runs.layout import Run
 from flows.settings import convert, flag
@@ -64,7 +66,7 @@ def read_request(file: PathLike | None, given: Settings) -> Request:
     for run in runs:
         cluster = grouped(run).cluster
         _require_data(run)
-    _require_source(runs[0])
+    _require_folders(runs[0])
     return Request(settings, stages, hooks, dry_run, cluster)
 
 
@@ -114,13 +116,16 @@ def _require_data(settings: Settings) -> None:
     for name in DATA:
         if isinstance(path := settings.get(name), Path) and not path.exists():
             raise FlowsError(f"{flag(name)} {path} does not exist")
+    if isinstance(data := settings["data"], Path) and data.is_dir() and not any(data.glob("*.np[yzYZ]")):
+        raise splits.missing(data, "train", None)
 
 
-def _require_source(settings: Settings) -> None:
-    """Only rank 0 has to see the checkpoint to start from, and only until the run has begun."""
+def _require_folders(settings: Settings) -> None:
+    """Only rank 0 has to see the run folder, and the checkpoint to start from until the run has begun."""
     launch, run = find_launch(), Run(settings["logdir"])
     if (launch and launch.rank) or run.config.exists() or run.checkpoints():
         return
+    guard_folder("--logdir", run.path)
     for name in SOURCES & settings.keys():
         if not settings[name].exists() and str(settings[name]) not in bundled():
             raise FlowsError(

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 from flows.errors import FlowsError, unknown
 from flows.settings import convert, declared, flag, function_name
-from flows.training.config import Policy, TrainConfig
+from flows.training.config import OPTIMIZERS, Policy, TrainConfig
 from flows.training.schedules import check_schedule
 
 Settings = dict[str, Any]
@@ -113,6 +113,8 @@ def grouped(settings: Settings) -> TrainConfig:
     groups = {name: type(getattr(_DEFAULTS, name))(**within(name)) for name in {*GROUP_OF.values()}}
     config = TrainConfig(**within(None), **groups)
     check_schedule(config.schedule)
+    if ":" not in (optimizer := plain(config.update.optimizer)) and optimizer not in OPTIMIZERS:
+        raise unknown("--optimizer", optimizer, [*OPTIMIZERS, "module:Class"])
     return config
 
 
