@@ -106,9 +106,6 @@ class Model(Likelihood, Sampling):
     def to_levels(self, images: Any) -> np.ndarray:
         return self._checked(self.space.to_model(images))
 
-    def to_pixels(self, levels: np.ndarray) -> np.ndarray:
-        return self.space.from_model(levels)
-
     def bits_per_dim(
         self,
         images: Any,

@@ -9,14 +9,9 @@ from flows import backend, seeds
 from flows.backend import tf
 from flows.models.bound import build_forward, draw_noise
 from flows.models.graphs import ModelGraphs
-from flows.models.spaces import PixelLevels
 from flows.nn.layout import bind
 
 ROUNDING = 2e-5  # of log w: relative, and in nats per value
-
-
-def probe_images(shape: tuple[int, ...], levels: int, count: int = 2) -> np.ndarray:
-    return PixelLevels(levels).spread(_ramps(shape, count))
 
 
 def probe_inputs(model: ModelGraphs, count: int = 2) -> tuple[np.ndarray, np.ndarray]:

@@ -52,8 +52,6 @@ class ModelSettings(Checked):
     """Your own network for the couplings: module:function."""
     noise_std: Annotated[float, Interval(ge=0, le=10)] | None = None
     """Model pixels in [-1, 1] plus Gaussian noise of this deviation: better samples, and no bits/dim."""
-    edition: Annotated[int, Interval(ge=1)] | None = None
-    """An earlier edition of a preset, with its recipe: 1 is the swift of release 0.1.0."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

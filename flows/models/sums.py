@@ -19,18 +19,13 @@ if TYPE_CHECKING:
 TERMS = ("dequantization", "augmentation", "flow")
 BIT = math.log(2)  # in nats
 
-SUMS = np.dtype(
+RECORD = np.dtype(
     [
         ("draws", "<i4"),
         ("non_finite", "<i4"),  # how many of the draws gave a NaN or an infinite log w
         ("log_sum", "<f8"),  # log Σ w
         ("log_sum_squares", "<f8"),  # log Σ w²
         *[(term, "<f8") for term in TERMS],  # Σ of that term of log w, in nats
-    ]
-)
-RECORD = np.dtype(
-    [
-        *SUMS.descr,
         ("pair_gains", "<f8"),  # Σ over pairs of draws of log((w + w') / 2) - (log w + log w') / 2
         ("last", "<f8"),  # the newest log w
     ]

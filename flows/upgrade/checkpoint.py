@@ -14,14 +14,9 @@ def upgrade_checkpoint(metadata: Json) -> Json:
     if metadata["format_version"] > 1:
         return metadata
     config, state = metadata["config"], dict(metadata["state"])
-    if (
-        "trained_before" not in state
-        and config
-        and (config.get("init_from") or config.get("restore_checkpoint"))
-    ):
-        state["trained_before"] = [None]  # images of which nothing is known
-    if "trained_before" in state:
-        state["trained_before"] = [upgrade_identity(identity) for identity in state["trained_before"]]
+    began_elsewhere = any((config or {}).get(name) for name in ("init_from", "restore_checkpoint"))
+    # A list of what earlier models were trained on. None stood for images of which nothing is known.
+    state["unknown_ancestor"] = None in state.pop("trained_before", [None] if began_elsewhere else [])
     for name in state.keys() & {"validated_on", "selected_on"}:
         state[name] = upgrade_identity(state[name])
     state.pop("data_places", None)
@@ -38,4 +33,4 @@ def upgrade_spec(spec: Json) -> Json:
     args = spec.get("model_args", {})
     if spec.get("name") == "swift" and "simple_network" not in args:
         spec = spec | {"model_args": args | {"simple_network": spec.get("edition", 1) == 1}}
-    return {"bits": 8} | spec | ({"edition": 2} if spec.get("name") == "swift" else {})
+    return {"bits": 8} | {name: value for name, value in spec.items() if name != "edition"}
