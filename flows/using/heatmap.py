@@ -107,7 +107,7 @@ def draw(panels: Sequence[Panel], most_bits: int) -> Image.Image:
         (2 * width * (zoom := _zoom((height, width))), height * zoom)
         for height, width in (panel.shades.shape for panel in panels)
     ]
-    row_width = max(*(w for w, _ in sizes), round(1.2 * math.sqrt(sum(w * h for w, h in sizes))))
+    row_width = max(*(w for w, _ in sizes), round(1.6 * math.sqrt(sum(w * h for w, h in sizes))))
     em = max(12, row_width // 110)  # the size of the text, and of the gaps
     corners, left, top, bottom = [], em, 0, 0
     for width, height in sizes:
