@@ -12,7 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
@@ -58,7 +58,7 @@ class Output(NamedTuple):
     flag: str
     path: PathLike | None
     """None if the flag was not given."""
-    kind: Any = None
+    kind: str | None = None
     """A key of `SIGNATURES`, or None if the file never replaces another unasked."""
     size: int = 0
     """In bytes, if the file is large enough for the disk's room to matter."""
@@ -98,12 +98,8 @@ def guard_folder(flag: str, path: Path, size: int = 0) -> None:
         raise FlowsError(f"{flag} {path} exists and is not an empty folder: remove it or choose another name")
 
 
-def has_kind(path: Path, kind: Any) -> bool:
+def has_kind(path: Path, kind: str | None) -> bool:
     """Whether the file has the signature of this kind of output."""
-    if callable(kind):
-        with contextlib.suppress(FlowsError, OSError, ValueError, LookupError):
-            return kind(path)
-        return False
     with contextlib.suppress(OSError), path.open("rb") as file:
         return bool(kind and re.match(SIGNATURES[kind].encode(), file.read(SIGNATURE_BYTES), re.DOTALL))
     return False

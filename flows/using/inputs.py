@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,7 @@ from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
 from flows.ingest.image_files import find_images, is_image_files, read_image
 from flows.models.spec import ModelSpec
-from flows.settings import Positive, convert
-
-if TYPE_CHECKING:
-    from flows.models.model import Model
+from flows.settings import convert
 
 Data = PathLike | ImageSet | np.ndarray
 
@@ -60,12 +57,6 @@ def open_conditions(spec: ModelSpec, label: int | None, path: Path | None) -> Co
             f"--condition {path} has rows of shape {list(file.shape)}, but the model takes {list(wanted)}"
         )
     return Conditions(lambda rows: file.read(np.asarray(rows) % file.count), file.count, path)
-
-
-def fitted(model: "Model", data: Data, split: Split, arrays: ArrayOptions) -> tuple["Model", ImageSet]:
-    """The model at the size of `data`, if it can be, and `data` as a set of images."""
-    images = open_for(model.spec, data, split, arrays)
-    return model.for_shape(images.shape), images
 
 
 def open_for(spec: ModelSpec, data: Data, split: Split, arrays: ArrayOptions) -> ImageSet:
@@ -119,10 +110,6 @@ def open_latents(path: Path) -> np.ndarray:
                 "floats with one row per image, as `flows encode` writes them"
             )
         return map_array(file, header, path)
-
-
-def first_rows(images: ImageSet, limit: int | None) -> ImageSet:
-    return images.sample(convert("--limit", limit, Positive | None))
 
 
 def chunks(count: int, size: int = CHUNK) -> Iterator[range]:

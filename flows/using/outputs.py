@@ -1,10 +1,9 @@
 """Writing arrays, images and folders whole or not at all, in constant memory."""
 
-import csv
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -110,14 +109,6 @@ def write_array(
         file.write(np.lib.format.magic(1, 0) + len(text).to_bytes(2, "little") + text)
         for chunk in chunks:
             file.write(np.ascontiguousarray(chunk, dtype).data)
-
-
-def write_columns(path: PathLike, columns: Mapping[str, Iterable]) -> None:
-    """Write a CSV file, with every digit of its numbers."""
-    with atomic(path) as partial, partial.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows(zip(*columns.values(), strict=True))
 
 
 @contextmanager
