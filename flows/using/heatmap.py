@@ -55,11 +55,13 @@ def write_heatmap(
     inputs = [model.source and model.source.path, *images.paths, conditions.path]
     check_output(path, "bits", inputs, overwrite, 4 * sum(map(math.prod, shapes)) if form == "array" else 0)
     scores: list[Score] = []
+    meter = Meter(0, sum(height * width for height, width, _ in shapes), "pixels")
 
     def scored(name: str, image: np.ndarray, bands: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         total = 0.0
         for band in bands:
             total += band.sum(dtype=np.float64)
+            meter.advance(band[..., 0].size)
             yield band
         scores.append(Score(name, image.shape, total / image.size))
 
@@ -70,18 +72,19 @@ def write_heatmap(
         ]
         return Panel(scores[-1], image, np.concatenate(shades))
 
-    costs = _costs(model, images, conditions, shapes)
-    if form == "array":
-        bands = (band for item in costs for band in scored(*item))
-        write_array(path, "bits", bands, (len(shapes), *shapes[0]), np.float32)
-    elif form == "grid":
-        with atomic(path) as partial:
-            _save(draw([panel(*item) for item in costs], most_bits), partial)
-    else:
-        with atomic_folder(path) as folder:
-            for number, item in enumerate(costs):
-                name = f"{number:0{len(str(len(shapes) - 1))}d}-{Path(item[0]).stem[:50]}.png"
-                _save(draw([panel(*item)], most_bits), folder / name.replace(" ", "-"))
+    with meter:
+        costs = _costs(model, images, conditions, shapes)
+        if form == "array":
+            bands = (band for item in costs for band in scored(*item))
+            write_array(path, "bits", bands, (len(shapes), *shapes[0]), np.float32)
+        elif form == "grid":
+            with atomic(path) as partial:
+                _save(draw([panel(*item) for item in costs], most_bits), partial)
+        else:
+            with atomic_folder(path) as folder:
+                for number, item in enumerate(costs):
+                    name = f"{number:0{len(str(len(shapes) - 1))}d}-{Path(item[0]).stem[:50]}.png"
+                    _save(draw([panel(*item)], most_bits), folder / name.replace(" ", "-"))
     return scores
 
 
@@ -90,15 +93,13 @@ def _costs(
 ) -> Iterator[tuple[str, np.ndarray, Iterable[np.ndarray]]]:
     """Each image's name, pixels and bits. The bits of a large image come in bands of rows, to save memory."""
     together = VALUES_AT_ONCE // math.prod(shapes[0]) if len(set(shapes)) == 1 else 1
-    with Meter(0, len(shapes), "images") as meter:
-        for positions in chunks(len(shapes), max(1, together)):
-            x, condition = images.read(positions), conditions.read(images.rows[positions])
-            if len(x) == 1:
-                bits = [model.bits_in_bands(x[0], condition)]
-            else:
-                bits = model.bits_per_pixel(x, pixel_range="8bit", condition=condition)[:, None]
-            yield from zip(map(images.name, positions), x, bits, strict=True)
-            meter.advance(len(x))
+    for positions in chunks(len(shapes), max(1, together)):
+        x, condition = images.read(positions), conditions.read(images.rows[positions])
+        if len(x) == 1:
+            bits = [model.bits_in_bands(x[0], condition)]
+        else:
+            bits = model.bits_per_pixel(x, pixel_range="8bit", condition=condition)[:, None]
+        yield from zip(map(images.name, positions), x, bits, strict=True)
 
 
 def draw(panels: Sequence[Panel], most_bits: int) -> Image.Image:
