@@ -125,7 +125,8 @@ def _require_folders(settings: Settings) -> None:
     launch, run = find_launch(), Run(settings["logdir"])
     if (launch and launch.rank) or run.config.exists() or run.checkpoints():
         return
-    guard_folder("--logdir", run.path)
+    if not run.path.is_dir():
+        guard_folder("--logdir", run.path)
     for name in SOURCES & settings.keys():
         if not settings[name].exists() and str(settings[name]) not in bundled():
             raise FlowsError(
