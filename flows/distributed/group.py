@@ -23,11 +23,11 @@ class ClusterOptions(Checked):
     """How the ranks are started and how they talk. None of this changes a result beyond rounding."""
 
     engine: Literal["auto", "mpi", "nccl", "tensorflow", "horovod"] = "auto"
-    """What sums gradients over ranks. auto: nccl if each rank has a GPU of its own, otherwise mpi."""
+    """How gradients are summed over ranks. auto takes nccl if each rank has its own GPU, and else mpi."""
     stall_timeout: Annotated[float, Interval(ge=1), AllowInfNan()] = 300.0
     """End the job when a rank has shown no sign of life for this many seconds."""
     ranks: Annotated[int, Interval(ge=1, le=1024)] | None = None
-    """Start this many ranks on this host, such as one per GPU. Not needed under mpiexec or srun."""
+    """Start this many processes on this host, usually one per GPU. Leave it out under mpiexec or srun."""
 
 
 class Group:

@@ -27,7 +27,7 @@ def job(options: ClusterOptions | None = None) -> Iterator[Group]:
     """The group of all ranks, with this rank's device and the engine ready.
 
     Enter it before creating any tensor. If a rank raises or stalls inside the block, all ranks end.
-    A job inside a job is the same job.
+    A nested call yields the same group.
     """
     global _current
     if _current is not None:
@@ -36,7 +36,7 @@ def job(options: ClusterOptions | None = None) -> Iterator[Group]:
     options = options or ClusterOptions()
     with connect(options.stall_timeout) as group:
         # Loading TensorFlow holds the interpreter lock, and with it the heartbeat, for seconds at a time.
-        with _world.watchdog.patient() if _world else contextlib.nullcontext():
+        with _world.watchdog.longer_timeout() if _world else contextlib.nullcontext():
             from flows.distributed.devices import set_up
 
             set_up(group, _world, options)
@@ -65,7 +65,7 @@ def connect(stall_timeout: float) -> Iterator[Group]:
     if not _world.is_chief:
         log.setLevel(logging.ERROR)
     try:
-        with _world.guarded(stall_timeout):
+        with _world.ending_together(stall_timeout):
             yield _world
     finally:
         log.setLevel(level)

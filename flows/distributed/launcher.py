@@ -68,7 +68,7 @@ def wait_for_all_ranks_to_start(launcher: Launcher, timeout: float) -> Any:
         if launcher.name == _OPEN_MPI and not needs_mpiexec():
             raise _mismatch(launcher)  # recent MPICH would abort in MPI_Init
         if "SLURM_STEP_ID" in os.environ and "ch4:ucx ofi" in mpi.Get_library_version():
-            # As in the `mpich` wheel. On UCX, it now and then announces itself in a line too long for srun.
+            # As in the `mpich` wheel. On UCX, its address is sometimes too long for srun to pass on.
             os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
         # MPI_Init holds the interpreter lock; only faulthandler's timer can end a wait for a missing rank.
         faulthandler.dump_traceback_later(min(max(timeout, _SHORTEST_WAIT), _LONGEST_WAIT), exit=True, file=2)

@@ -1,8 +1,8 @@
 """A group of several ranks, which fail together.
 
-Every collective opens with a meeting, at which each rank says what it is about to do. A rank that has
-raised an exception comes to the next meeting to say so, and the others then raise too instead of waiting
-for it. Waiting at a meeting sleeps, whereas MPI's own blocking calls keep a core busy.
+In plain MPI, when one rank raises an exception the others wait for it for ever. So before each collective
+the ranks check in: a tiny all-reduce, in which each says what it is about to do. A rank that has raised
+checks in too, to say so, and then all raise. Waiting there sleeps, whereas MPI's blocking calls spin.
 """
 
 import atexit
@@ -32,12 +32,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger("flows")
 
-_GRACE = 8.0  # seconds that a failed rank waits for the others, before it has them killed
-_STAGGER = 4.0  # seconds over which failed ranks take turns to do so: the first is the only one heard
-_SPIN = 0.002  # seconds of waiting before the first sleep
+_GRACE_SECONDS = 8.0  # how long a failed rank waits for the others, before it has them killed
+_STAGGER_SECONDS = 4.0  # failed ranks do so at different times within this, so that only one prints
+_SPIN_SECONDS = 0.002  # of waiting before the first sleep
 
 
-class _ShownElsewhere(FlowsError):
+class _ReportedByAnotherRank(FlowsError):
     """The job has failed, and another rank is telling the user why."""
 
 
@@ -55,55 +55,55 @@ class MpiGroup(Group):
         self.names: list[str] = self.comm.allgather(f"rank {self.rank} on {socket.gethostname()}")
         self.use(Engine(self.comm))
         self._heartbeats = world.Dup()
-        self._verdict: BaseException | None = None
+        self._job_error: BaseException | None = None
         self._hide_repeated_errors()
-        atexit.register(self._leave)
+        atexit.register(self._announce_exit)
 
     def use(self, engine: Engine) -> None:
         self._engine, self.engine = engine, engine.name
 
     def broadcast(self, value: T) -> T:
-        with self.together("broadcast"):
+        with self.collective("broadcast"):
             received = self.comm.bcast(value if self.is_chief else None)
         return value if self.is_chief else received
 
     def gather(self, value: T) -> list[T] | None:
-        with self.together("gather"):
+        with self.collective("gather"):
             return self.comm.gather(value)
 
     def allgather(self, value: T) -> list[T]:
-        with self.together("allgather"):
+        with self.collective("allgather"):
             return self.comm.allgather(value)
 
     def sum(self, tensor: "tf.Tensor") -> "tf.Tensor":
-        with self.together(f"sum of {tensor.shape[0]} {tensor.dtype.name} values"):
+        with self.collective(f"sum of {tensor.shape[0]} {tensor.dtype.name} values"):
             return self._engine.sum(tensor)
 
     def broadcast_array(self, array: np.ndarray | None) -> np.ndarray:
-        with self.together("broadcast_array"):
+        with self.collective("broadcast_array"):
             return self._engine.broadcast(array if self.is_chief else None)
 
     def gather_arrays(self, array: np.ndarray) -> np.ndarray | None:
-        with self.together("gather_arrays"):
+        with self.collective("gather_arrays"):
             parts = self._engine.gather(array)
         return None if parts is None else np.concatenate(parts)
 
     @contextlib.contextmanager
-    def together(self, action: str) -> Iterator[None]:
+    def collective(self, action: str) -> Iterator[None]:
         """Run the block once every rank has arrived to do the same `action`, and end the job if it hangs."""
-        self._meet(action)
+        self._check_in(action)
         with self.watchdog.transfer():
             try:
                 yield
-            except BaseException as error:  # the others are in mid-transfer, and will come to no meeting
+            except BaseException as error:  # the others are in mid-transfer, and will not check in
                 self._abort(error)
 
     @contextlib.contextmanager
-    def guarded(self, stall_timeout: float) -> Iterator[None]:
+    def ending_together(self, stall_timeout: float) -> Iterator[None]:
         """Within this block, an exception or a stall on any rank ends all of them, with one message."""
-        self._verdict = None
+        self._job_error = None
         self.watchdog = Watchdog(self._heartbeats, self.names, stall_timeout)
-        self._meet("start of a job")
+        self._check_in("start of a job")
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self.watchdog.start()
         elif self.is_chief:
@@ -112,48 +112,48 @@ class MpiGroup(Group):
             yield
         except BaseException as error:
             if isinstance(error, SystemExit) and not error.code:
-                self._meet("end of the job")
+                self._check_in("end of the job")
                 raise
-            self._meet("failure", error)
+            self._check_in("failure", error)
         else:
-            self._meet("end of the job")
+            self._check_in("end of the job")
         finally:
             if self.watchdog.is_alive():
                 self.watchdog.finish()
 
-    def _meet(self, action: str, error: BaseException | None = None) -> None:
+    def _check_in(self, action: str, error: BaseException | None = None) -> None:
         """Wait for every rank. Return if all are well and name the same `action`; raise on all if not."""
-        if self._verdict is None:
+        if self._job_error is None:
             code = zlib.crc32(action.encode())
             extremes = np.array([code, -code], np.int64)
             self._wait(self.comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX), error)
             if extremes[0] == -extremes[1] and error is None:
                 return
-            self._verdict = self._judge(action, error)
-        raise self._verdict
+            self._job_error = self._agree_on_error(action, error)
+        raise self._job_error
 
     def _wait(self, request: MPI.Request, error: BaseException | None) -> None:
         start = time.monotonic()
         try:
             while not request.Test():
                 waited = time.monotonic() - start
-                if error is not None and waited > _GRACE:
+                if error is not None and waited > _GRACE_SECONDS:
                     self._abort(error)
-                if waited < _SPIN:
+                if waited < _SPIN_SECONDS:
                     os.sched_yield()
                 else:
                     time.sleep(min(waited / 50, 0.01))
-        except BaseException as interruption:  # a meeting cannot be left half-way
+        except BaseException as interruption:  # the all-reduce cannot be cancelled
             self._abort(interruption)
 
-    def _judge(self, action: str, error: BaseException | None) -> BaseException:
+    def _agree_on_error(self, action: str, error: BaseException | None) -> BaseException:
         """The exception that this rank raises. The first rank that failed shows it, or else the chief."""
         summary = None if error is None else _summary(error)
         actions, summaries = zip(*self.comm.allgather((action, summary)), strict=True)
         failed = [rank for rank in range(self.size) if summaries[rank] is not None]
         if not failed:
             other = next(rank for rank in range(self.size) if actions[rank] != actions[0])
-            return (FlowsError if self.is_chief else _ShownElsewhere)(
+            return (FlowsError if self.is_chief else _ReportedByAnotherRank)(
                 f"the ranks are out of step: rank 0 is at the {actions[0]}, {self.names[other]} at the "
                 f"{actions[other]}. Every rank must run the same command, and make the same calls"
             )
@@ -162,7 +162,7 @@ class MpiGroup(Group):
         if isinstance(error, SystemExit | KeyboardInterrupt) and everywhere:
             return error
         if error is None or self.rank != first:
-            return _ShownElsewhere(message)
+            return _ReportedByAnotherRank(message)
         if everywhere:
             return error
         if isinstance(error, FlowsError):
@@ -171,26 +171,26 @@ class MpiGroup(Group):
         return error
 
     def _abort(self, error: BaseException) -> NoReturn:
-        time.sleep(_STAGGER * self.rank / self.size)
+        time.sleep(_STAGGER_SECONDS * self.rank / self.size)
         expected = isinstance(error, FlowsError | KeyboardInterrupt)
         text = _summary(error) if expected else "".join(traceback.format_exception(error)).rstrip()
         abort(f"{self.names[self.rank]}: {text}")
 
-    def _leave(self) -> None:
+    def _announce_exit(self) -> None:
         """Tell ranks that go on to another job that this one will not join them."""
         while not MPI.Is_finalized():
-            self._verdict = None
+            self._job_error = None
             with contextlib.suppress(FlowsError):
-                self._meet("end of the program")
+                self._check_in("end of the program")
                 break
 
     @staticmethod
     def _hide_repeated_errors() -> None:
         def is_new(record: logging.LogRecord) -> bool:
-            return not any(isinstance(argument, _ShownElsewhere) for argument in record.args or ())
+            return not any(isinstance(argument, _ReportedByAnotherRank) for argument in record.args or ())
 
         def hook(kind: type[BaseException], *rest: Any) -> None:
-            if kind is not _ShownElsewhere:
+            if kind is not _ReportedByAnotherRank:
                 show(kind, *rest)
 
         log.addFilter(is_new)

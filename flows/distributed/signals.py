@@ -9,7 +9,7 @@ from typing import Any, Self
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: the run was saved, and the same command continues it
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_ECHO = 2.0  # seconds within which a second SIGINT is a launcher's copy of the first
+_REPEAT_SECONDS = 2.0  # a second SIGINT within this time is a launcher's copy of the first
 
 
 def keep_exit_code() -> None:
@@ -23,7 +23,7 @@ class StopSignals:
 
     The ranks agree to stop by passing `received` to a collective. Pressing Ctrl-C again, two seconds or
     more later, interrupts at once. Outside the main thread, where Python handles no signals, it does nothing.
-    `notify` is called with the number of each signal, less those further presses of Ctrl-C.
+    `notify` is called with the number of each signal, except those further presses of Ctrl-C.
     """
 
     def __init__(self, notify: Callable[[int], None] = lambda number: None) -> None:
@@ -45,7 +45,7 @@ class StopSignals:
         self.received = True
         if number == signal.SIGINT:
             if self._interrupted_at is not None:
-                if time.monotonic() - self._interrupted_at > _ECHO:
+                if time.monotonic() - self._interrupted_at > _REPEAT_SECONDS:
                     raise KeyboardInterrupt
                 return
             self._interrupted_at = time.monotonic()

@@ -17,7 +17,7 @@ from mpi4py import MPI
 
 log = logging.getLogger("flows")
 
-_PATIENCE = 120.0  # the least timeout, in seconds, for starting up and for one transfer
+_LONG_TIMEOUT = 120.0  # the least timeout, in seconds, for starting up and for one transfer
 _TICK = 0.2  # seconds between heartbeats
 
 
@@ -46,9 +46,9 @@ class Watchdog(threading.Thread):
         self.join()
 
     @contextlib.contextmanager
-    def patient(self) -> Iterator[None]:
+    def longer_timeout(self) -> Iterator[None]:
         """Allow a longer silence within the block."""
-        usual, self._timeout = self._timeout, max(self._timeout, _PATIENCE)
+        usual, self._timeout = self._timeout, max(self._timeout, _LONG_TIMEOUT)
         try:
             yield
         finally:
@@ -91,7 +91,7 @@ class Watchdog(threading.Thread):
             transferring = transferring + tick if transfer and transfer is self._transfer else 0.0
             transfer = self._transfer
             # Later than a silent rank, which is the better explanation, and on one rank before the next.
-            if transferring > max(self._timeout, _PATIENCE) + 5 + comm.rank:
+            if transferring > max(self._timeout, _LONG_TIMEOUT) + 5 + comm.rank:
                 abort(
                     f"every rank is alive, but a transfer between them has hung for {transferring:.0f} s "
                     "(--stall-timeout): test the network with `flows doctor`, or try another --engine",

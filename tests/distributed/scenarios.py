@@ -57,7 +57,7 @@ def ranks_ready(stall_timeout=60):
         return
     log.setLevel(logging.WARNING)
     with job(ClusterOptions(engine=ENGINE, stall_timeout=stall_timeout)) as group:
-        with group.watchdog.patient():
+        with group.watchdog.longer_timeout():
             assert group.engine == ENGINE and add_up(group) == group.size
         yield group
 
@@ -166,7 +166,7 @@ def failure(kind, ranks, others):
     """`ranks` raise, while the others `wait` in a collective, are `busy` for good, or have `finished`."""
     with ranks_ready() as group:
         if others == "busy":
-            sys.modules["flows.distributed.mpi"]._GRACE = 1  # there is nobody to wait for
+            sys.modules["flows.distributed.mpi"]._GRACE_SECONDS = 1  # there is nobody to wait for
         if str(group.rank) in ranks:
             fail(kind)
         if others == "busy":
@@ -252,10 +252,10 @@ def hung_transfer():
     from flows.distributed import watchdog
 
     with ranks_ready(3) as group:
-        watchdog._PATIENCE = 0
+        watchdog._LONG_TIMEOUT = 0
         if ENGINE and group.is_chief:
             add_up(group)
-        with group.together("sum of 1000 float32 values"):
+        with group.collective("sum of 1000 float32 values"):
             time.sleep(1000)
 
 
