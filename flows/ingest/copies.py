@@ -7,6 +7,7 @@ and pixels. Single duplicates are part of a data set, and stay.
 import collections
 import itertools
 import logging
+import math
 import os
 from collections.abc import Iterator
 
@@ -15,86 +16,84 @@ import numpy as np
 
 from flows.data.options import Shape
 from flows.ingest.entry import Origin
-from flows.ingest.names import printable
+from flows.ingest.names import Subset, printable
 from flows.ingest.staging import Staging, positions_by
 
 log = logging.getLogger("flows")
 
-_SAMPLE = 8  # images by which two folders of different sizes are compared
-_SAME_PICTURES = 0.95  # the least correlation of their thumbnails
+_MIN_SAMPLE, _MAX_SAMPLE = 3, 8  # images by which two folders of different sizes are compared
+_TOLERANCE = 0.25  # by which thumbnails of the same pictures may differ, as a share of their contrast
+
+Members = dict[int, np.ndarray]  # for each origin the positions of its rows; the origins to keep come first
 
 
 def find_copies(staging: Staging, rows: np.ndarray, shape: Shape, has_classes: bool) -> np.ndarray:
     """For each row, whether it is part of a copy. With `has_classes`, two class folders are never copies."""
-    origins, read = list(staging.origins), np.flatnonzero(rows["start"] >= 0)
-    is_copy, first = np.zeros(len(rows), bool), None
-    for in_split in positions_by(staging.of_origins(rows[read], lambda o: str(o.subset))).values():
-        split_rows = rows[read[in_split]]
-        members = positions_by(split_rows["origin"])
+    origins, members = list(staging.origins), positions_by(rows["origin"])
 
-        def preference(origin: int, own: np.ndarray) -> tuple:
-            """The most complete first, then those of the wanted size, the largest, and the least nested."""
-            is_resized, area = (own["size"] != shape[:2]).any(), own["size"].prod(1).mean()
-            return -len(own), is_resized, -area, origins[origin].folders.count("/"), own["file"][0]
+    def preference(origin: int) -> tuple:
+        """The most complete first, then those of the wanted size, the largest, and the least nested."""
+        sizes = rows["size"][members[origin]]
+        is_resized, depth = (sizes != shape[:2]).any(), origins[origin].folders.count("/")
+        return -len(sizes), is_resized, -sizes.prod(1).mean(), depth, members[origin][0]
 
-        ranked = dict(sorted(members.items(), key=lambda item: preference(item[0], split_rows[item[1]])))
-        found = itertools.chain(
-            *(find(staging, split_rows, ranked, shape) for find in (_identical, _resized))
-        )
-        for copy, original in found:
+    subsets: dict[Subset, Members] = collections.defaultdict(dict)
+    for origin in sorted(members, key=preference):
+        if rows["start"][members[origin]].min() >= 0:
+            subsets[origins[origin].subset][origin] = members[origin]
+    is_copy, example = np.zeros(len(rows), bool), ""
+    for subset, find in itertools.product(subsets.values(), (_identical, _resized)):
+        for copy, original in find(staging, rows, subset, shape):
             if not (has_classes and _are_two_classes(origins[copy], origins[original])):
-                is_copy[read[in_split[members[copy]]]] = True
-                first = first or [printable(origins[number].location or ".") for number in (copy, original)]
-    if first:
+                is_copy[members[copy]] = True
+                example = example or f"{origins[copy].location} repeats {origins[original].location}"
+    if example:
         log.info(
-            "left out %s images that the source holds twice: %s repeats %s", f"{is_copy.sum():,}", *first
+            "left out %s images that the source holds twice: %s", f"{is_copy.sum():,}", printable(example)
         )
     return is_copy
 
 
 def _identical(
-    staging: Staging, rows: np.ndarray, ranked: dict[int, np.ndarray], shape: Shape
+    staging: Staging, rows: np.ndarray, members: Members, shape: Shape
 ) -> Iterator[tuple[int, int]]:
-    """(copy, original) for each origin whose images are all in better ranked ones, by name and pixels."""
-    stems, counts = np.unique(
-        np.concatenate([np.unique(rows["stem"][p]) for p in ranked.values()]), return_counts=True
-    )
-    order = np.concatenate(list(ranked.values()))
+    """(copy, original) for each origin whose images are all in earlier ones, by name and pixels."""
+    names_of_each = [np.unique(rows["stem"][positions]) for positions in members.values()]
+    stems, counts = np.unique(np.concatenate(names_of_each), return_counts=True)
+    order = np.concatenate(list(members.values()))
     shared = rows[order[np.isin(rows["stem"][order], stems[counts > 1])]]  # only these need to be read
-    _, first, group = np.unique(staging.hashes(shared, shape) ^ shared["stem"], True, True)
+    named_pixels = staging.hashes(shared, shape) ^ shared["stem"]
+    _, first, group = np.unique(named_pixels, return_index=True, return_inverse=True)
     first_seen_in = shared["origin"][first[group]]
     for origin, positions in positions_by(shared["origin"]).items():
-        if len(positions) == len(ranked[origin]) and origin not in first_seen_in[positions]:
+        if len(positions) == len(members[origin]) and origin not in first_seen_in[positions]:
             yield origin, int(first_seen_in[positions[0]])
 
 
-def _resized(
-    staging: Staging, rows: np.ndarray, ranked: dict[int, np.ndarray], shape: Shape
-) -> Iterator[tuple[int, int]]:
-    """(copy, original) for each origin that has the names of a better ranked one, and shows the same
-    pictures at another size."""
-    alike = collections.defaultdict(list)
-    for origin, positions in ranked.items():
-        sample = rows[positions[:: -(-len(positions) // _SAMPLE)]]
-        alike[len(positions), int(rows["stem"][positions].sum())].append((origin, sample))
-    for group in alike.values():
-        sizes = np.stack([sample["size"].ravel() for _, sample in group])
+def _resized(staging: Staging, rows: np.ndarray, members: Members, shape: Shape) -> Iterator[tuple[int, int]]:
+    """(copy, original) for each origin that has the names of an earlier one, and shows the same pictures at
+    another size."""
+    same_names: dict[tuple[int, int], Members] = collections.defaultdict(dict)
+    for origin, positions in members.items():
+        if len(positions) >= _MIN_SAMPLE:
+            sample = positions[:: math.ceil(len(positions) / _MAX_SAMPLE)]
+            same_names[len(positions), int(rows["stem"][positions].sum())][origin] = sample
+    for group in same_names.values():
+        origins, sizes = list(group), np.stack([rows["size"][sample].ravel() for sample in group.values()])
         if (sizes == sizes[0]).all():
             continue
-        thumbnails = np.stack([_thumbnails(staging, sample, shape) for _, sample in group])
-        for at in range(1, len(group)):
-            for earlier in np.flatnonzero(thumbnails[:at] @ thumbnails[at] > _SAME_PICTURES):
-                if (sizes[earlier] != sizes[at]).any():
-                    yield group[at][0], group[earlier][0]
+        thumbnails = np.stack([_thumbnails(staging, rows[sample], shape) for sample in group.values()])
+        for at, own in enumerate(thumbnails):
+            differences = thumbnails[:at] - own
+            is_same = np.square(differences).mean((1, 2)) < _TOLERANCE**2 * own.var(1).mean()
+            for earlier in np.flatnonzero(is_same & (sizes[:at] != sizes[at]).any(1)):
+                yield origins[at], origins[earlier]
 
 
 def _thumbnails(staging: Staging, rows: np.ndarray, shape: Shape) -> np.ndarray:
-    """These images at 8x8 as one vector of length 1, so that a dot product is their mean correlation."""
+    """These images in grey at 8x8, [n, 64]."""
     images = (image.mean(2, np.float32) for block in staging.blocks(rows, shape) for image in block)
-    small = np.stack([cv2.resize(image, (8, 8), interpolation=cv2.INTER_AREA).ravel() for image in images])
-    small -= small.mean(1, keepdims=True)
-    vector = (small / (1 + np.linalg.norm(small, axis=1, keepdims=True))).ravel()
-    return vector / max(1e-6, float(np.linalg.norm(vector)))
+    return np.stack([cv2.resize(image, (8, 8), interpolation=cv2.INTER_AREA).ravel() for image in images])
 
 
 def _are_two_classes(one: Origin, other: Origin) -> bool:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from flows.data.splits import SPLIT_OF
 from flows.data.tables import Line, column_name, read_lines, whole_number
 from flows.errors import FlowsError
 from flows.ingest import names
@@ -138,8 +139,11 @@ def _read_table(
 ) -> Statement | None:
     """None for a file that is not about labels, such as a README or a list of names."""
     basename = names.without_compression(os.path.basename(location)).lower()
-    is_meant = wanted or names.is_labels(basename) or not basename.endswith((".txt", ".json"))
-    is_meant = is_meant or (basename.endswith(".json") and _IMAGE_NAME.search(content))
+    # Any CSV is meant as a table. A text or JSON file is only if its name or the names in it say so.
+    has_image_names = basename.endswith(".json") and _IMAGE_NAME.search(content)
+    is_meant = (
+        wanted or has_image_names or names.is_labels(basename) or not basename.endswith((".txt", ".json"))
+    )
     if names.is_spreadsheet(basename):
         return Statement(location, {}, f"{location} is a spreadsheet: save it as CSV")
     try:
@@ -159,17 +163,23 @@ def _read_table(
         problem = f"{location} names none of the images (its first row is {', '.join(lines[0].cells)[:80]!r})"
         return Statement(location, {}, problem) if is_meant and not lists_classes else None
     rows = [(line, images.named(_cell(line, key), location)) for line in lines if _cell(line, key) in named]
-    above = [
-        line for line in lines[: lines.index(rows[0][0])] if not names.claims_image(_cell(line, key).lower())
-    ]
-    header = max(
-        above, key=lambda line: (bool(_label_columns(line.cells, wanted)), len(line.cells)), default=None
-    )
+    header = _header(lines[: lines.index(rows[0][0])], key, wanted)
     try:
         column = _choose_column(location, header.cells if header else [], rows, key, wanted)
-        return None if column is None else Statement(location, _labels_in(location, rows, key, column))
+        if column is None:
+            return None
+        name = f"{location} (column {_cell(header, column)})" if header else location
+        return Statement(name, _labels_in(location, rows, key, column))
     except FlowsError as error:
         return Statement(location, {image: "" for _, found in rows for image in found}, str(error))
+
+
+def _header(above: list[Line], key: int, wanted: str | None) -> Line | None:
+    """Of the rows above the first image, the one that names a label column, or else the widest."""
+    headers = [line for line in above if not names.claims_image(_cell(line, key).lower())]
+    return max(
+        headers, key=lambda line: (bool(_label_columns(line.cells, wanted)), len(line.cells)), default=None
+    )
 
 
 def _key_column(columns: list[set[str]], images: ImageIndex) -> tuple[int, set[str]]:
@@ -188,13 +198,14 @@ def _key_column(columns: list[set[str]], images: ImageIndex) -> tuple[int, set[s
 def _choose_column(
     table: str, header: list[str], rows: list[tuple[Line, list[str]]], key: int, wanted: str | None
 ) -> int | None:
-    """The column of the labels, or None in a table of bounding boxes."""
+    """The column of the labels, or None in a table of bounding boxes or of splits."""
     width = max(len(line.cells) for line, _ in rows)
     values = {at: [_cell(line, at) for line, _ in rows] for at in range(max(width, len(header))) if at != key}
     candidates = [at for at in _label_columns(header, wanted) if at != key]
     if not candidates and not wanted:
         words = [at for at in values if any(whole_number(cell) is None for cell in values[at])]
-        if len(values) == 4 and not words and not header:
+        are_splits = len(values) == 1 and all(cell.lower() in SPLIT_OF for cell in [*values.values()][0])
+        if are_splits or (len(values) == 4 and not words and not header):
             return None
         unnamed = list(values) if len(values) == 1 or header else words
         candidates = unnamed if len(unnamed) == 1 and _look_like_classes(values[unnamed[0]]) else []

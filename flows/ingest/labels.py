@@ -168,7 +168,7 @@ class LabelFinder:
         self, staging: Staging, rows: np.ndarray, is_copy: np.ndarray
     ) -> tuple[list[str], list[Statement]]:
         """The location of each file of `staging`, and what the text files say of those that are images."""
-        in_folder = staging.of_origins(rows, lambda origin: origin.is_folder)
+        in_folder = staging.of_origins(rows, lambda origin: origin.is_folder).astype(bool)
         if not (self._texts.total_changes and in_folder.any()):
             return [], []
         locations = staging.locations()
@@ -219,7 +219,7 @@ class LabelFinder:
 def _number_classes(classes: np.ndarray, numbers: np.ndarray, keep_numbers: bool) -> list[str] | None:
     """Fill in `numbers` for the rows that have a class, and return the class names in their order. With
     `keep_numbers`, classes that are all whole numbers keep them, and have no names."""
-    named = np.not_equal(classes, None)
+    named = classes.astype(bool)
     distinct = sorted(set(classes[named]), key=names.natural_key)
     own = [whole_number(name) for name in distinct]
     are_numbers = keep_numbers and all(number is not None and 0 <= number < MAX_CLASSES for number in own)

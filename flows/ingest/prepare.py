@@ -61,7 +61,9 @@ def prepare(
     known = [field.name for field in dataclasses.fields(PrepareOptions)]
     if stray := next((name for name in flags if name not in known), None):
         raise unknown("argument", stray, known)
-    options = PrepareOptions(**flags | ({"size": show_shape(expect.shape[:2])} if expect else {}))
+    if expect:
+        flags["size"] = show_shape(expect.shape[:2])
+    options = PrepareOptions(**flags)
     paths = _in_order([sources] if isinstance(sources, str | os.PathLike) else sources)
     try:
         with file_errors("write", out), memory_errors(paths[0]), warnings.catch_warnings():
@@ -85,15 +87,14 @@ class _Preparation(contextlib.ExitStack):
         self.sources, self.options, self.expect = sources, options, expect
         self.destination = destination = Destination(out, options, sources)
         size = None if options.size is None else parse_size(options.size)
+        self.every_split = destination.is_folder and options.split is None
+        self.selection = Selection(sources, options.split, size, self.every_split, is_published=bool(expect))
         destination.claim(self._likely_splits(), size)  # to refuse before the work, not after it
         destination.folder.mkdir(parents=True, exist_ok=True)
-        self.every_split = destination.is_folder and options.split is None
         context = ReadContext(options, destination.folder, len(sources) > 1, self.every_split)
-        self.selection = Selection(sources, options.split, size, self.every_split, is_published=bool(expect))
-        self.converter = Converter(context, may_resize=not expect)
-        self.finder = (
-            self.enter_context(contextlib.closing(LabelFinder(context, sources))) if options.labels else None
-        )
+        self.converter, self.finder = Converter(context, may_resize=not expect), None
+        if options.labels:
+            self.finder = self.enter_context(contextlib.closing(LabelFinder(context, sources)))
         self.staging = self.enter_context(contextlib.closing(Staging(destination.folder)))
         self.walk = Walk(sources, context, self.selection, self.finder, destination.earlier_outputs())
 
@@ -102,8 +103,8 @@ class _Preparation(contextlib.ExitStack):
             return ["train", "valid"]
         if not self.destination.is_folder:
             return ["train"]
-        split = self.options.split or names.split_of_source(self.sources[0])
-        return [split] if split in ("train", "valid", "test") else ["train", "valid"]
+        split = self.options.split or self.selection.split_of_sources
+        return [split] if split and split != "all" else ["train", "valid"]
 
     def run(self) -> dict[Path, Record]:
         staging, options, selection = self.staging, self.options, self.selection
@@ -128,16 +129,13 @@ class _Preparation(contextlib.ExitStack):
         self._log_changes(rows[wanted], shape)
 
         numbers = staging.of_origins(rows, lambda origin: _SPLITS.index(selection.split_of(origin.subset)))
-        by_split = {_SPLITS[n]: at[~is_copy[at]] for n, at in positions_by(numbers).items()}
+        by_split = {_SPLITS[number]: at[~is_copy[at]] for number, at in positions_by(numbers).items()}
         labels = self.finder.resolve(staging, rows, by_split, is_copy) if self.finder else None
-        outputs = self._name_outputs(
-            {s: at[wanted[at]] for s, at in by_split.items() if wanted[at].any()}, labels
-        )
+        taken = {split: at[wanted[at]] for split, at in by_split.items() if wanted[at].any()}
+        outputs = self._name_outputs(taken, labels)
         datasets = {name: self._dataset(name, rows, at, labels, shape) for name, at in outputs.items()}
-        needs_valid = (
-            self.destination.is_folder and options.split in (None, "all") and "valid" not in datasets
-        )
-        if options.set_aside or (needs_valid and "train" in datasets):
+        lacks_valid = options.split in (None, "all") and "train" in datasets and "valid" not in datasets
+        if options.set_aside or (lacks_valid and self.destination.is_folder):
             datasets |= self._set_aside(datasets, shape)
         return self.destination.write({s: datasets[s] for s in _SPLITS if s in datasets}, staging, shape)
 
@@ -193,7 +191,7 @@ class _Preparation(contextlib.ExitStack):
         """The positions of the rows of each output, from those of the source's splits."""
         problems, asked = labels.problems if labels else {}, self.options.split
         if "test" in problems and self.every_split and len(splits) > 1:
-            log.info("the test split is written without labels: %s", problems["test"])
+            log.info("found no labels for the test split, so it is written without them")
             problems = {split: error for split, error in problems.items() if split != "test"}
         elif self.every_split and {"train", "test"} == set(splits) and not self.options.set_aside:
             log.info("the source has no validation split, so its test images are written as valid")
@@ -211,19 +209,10 @@ class _Preparation(contextlib.ExitStack):
         options, rows, every_origin = self.options, all_rows[positions], list(self.staging.origins)
         origins = [every_origin[number] for number in np.unique(rows["origin"])]
         subsets = {origin.subset for origin in origins}
-        resized, enlarged = _count_resized(rows, shape)
-        crop = options.size if options.patches else options.crop
-        if resized or crop:
-            method = (
-                "random crops" if options.patches else "centre crop" + ", then area resize" * bool(resized)
-            )
-            resizing: Record | None = {"method": method, "images": resized, "enlarged": enlarged} | (
-                {"crop": show_shape(parse_size(crop))} if crop else {}
-            )
-        else:  # what was done when these images were first prepared
-            resizing = next((dict(o.metadata.resizing) for o in origins if o.metadata.resizing), None)
-        version, evidence = versions.version_of(
-            origins, len(rows), options.data_version, bool(resized or crop)
+        resizing = self._resizing(rows, shape)
+        version, evidence = versions.version_of(origins, len(rows), options.data_version, bool(resizing))
+        earlier = next(
+            (dict(origin.metadata.resizing) for origin in origins if origin.metadata.resizing), None
         )
         record = {
             "source": self.destination.source_names(),
@@ -231,7 +220,7 @@ class _Preparation(contextlib.ExitStack):
             "split": name if self.every_split else options.split,
             "version": version,
             "version_from": evidence,
-            "resizing": resizing,
+            "resizing": resizing or earlier,
             "pixel_range": options.pixel_range or f"{max(self.staging.quantizer.peaks, default=8)}bit",
             "passed_over": self.walk.passed_over,
             "skipped_broken": sum(
@@ -243,6 +232,15 @@ class _Preparation(contextlib.ExitStack):
         if labels is None or labels.numbers[positions].min() < 0:
             return Dataset(rows, None, record)
         return Dataset(rows, labels.numbers[positions], record | {"class_names": labels.class_names})
+
+    def _resizing(self, rows: np.ndarray, shape: Shape) -> Record | None:
+        """What was done to the images, for the record."""
+        (resized, enlarged), crop = _count_resized(rows, shape), self.options.crop
+        method = "centre crop, then area resize" if resized else "centre crop"
+        if self.options.patches:
+            method, crop = "random crops", self.options.size
+        done = {"method": method, "images": resized, "enlarged": enlarged}
+        return done | {"crop": show_shape(parse_size(crop))} if crop else done if resized else None
 
     def _set_aside(self, datasets: dict[str, Dataset], shape: Shape) -> dict[str, Dataset]:
         """The training split in two. Equal images stay on one side, and so do the patches of one image."""

@@ -21,7 +21,7 @@ from flows.data.options import MAX_CHANNELS, PixelOptions
 from flows.data.provenance import CHRABASZCZ, beside
 from flows.data.splits import STANDS_FOR, split_of_key
 from flows.data.store import ImageSet
-from flows.data.tables import column_name, read_lines
+from flows.data.tables import Line, column_name, read_lines
 from flows.errors import FlowsError
 from flows.ingest import names
 from flows.ingest.decoded import Decoded, check_size, import_extra
@@ -72,7 +72,8 @@ def is_pixel_table(entry: FileEntry) -> bool:
 
 def read_pixel_table(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
     """A row of pixels for each image, as on Kaggle. Without a header, a spare first column is the label."""
-    lines = itertools.dropwhile(lambda line: len(line.cells) < 64, read_lines(entry.stream(), entry.location))
+    lines: Iterator[Line] = read_lines(entry.stream(), entry.location)
+    lines = itertools.dropwhile(lambda line: len(line.cells) < 64, lines)  # a title
     if (first := next(lines, None)) is None:
         return
     header = [column_name(cell) for cell in first.cells]

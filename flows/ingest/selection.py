@@ -37,7 +37,8 @@ class Selection:
             not is_published,
         )
         named = {split} if is_published else set(map(names.split_of_source, sources))
-        self._split_of_sources = named.pop() if len(named) == 1 else None
+        named -= {"test"} if every_split and len(named) == 1 else set()  # test_photos/ is as likely a trial
+        self.split_of_sources = named.pop() if len(named) == 1 else None  # if their own names tell
         self._needs_splits = every_split or split in STANDS_FOR
         self._listed = _find_split_list(sources) if self._needs_splits else {}
         self._splits: dict[str | None, str] = {}  # each with a file that shows it
@@ -66,7 +67,7 @@ class Selection:
             )
         stand_ins = STANDS_FOR.get(self._split or "", ())
         best = next((split for split in stand_ins if split in self._splits), None)
-        if stand_ins and self._split_of_sources not in stand_ins and subset.split not in (None, best):
+        if stand_ins and self.split_of_sources not in stand_ins and subset.split not in (None, best):
             return False
         self._sizes.setdefault(subset.size, location)
         if self._size and subset.size not in (None, self._size):
@@ -80,7 +81,7 @@ class Selection:
             return subset.split
         # One folder called train among unmarked ones is a class, like car and boat. Images beside a
         # validation or test folder are the training images.
-        return self._split_of_sources or ("train" if marked - {"train"} else None)
+        return self.split_of_sources or ("train" if marked - {"train"} else None)
 
     def chosen_splits(self) -> set[str | None]:
         """Those of the results of `split_of` that belong in the output."""

@@ -56,7 +56,7 @@ class Staging:
 
     def add(self, batch: Converted) -> None:
         self.quantizer.merge(batch.quantizer)
-        start, rows, files = self._pixels.tell(), [], []
+        start, rows, files = self._pixels.tell(), [], list[tuple[bytes, bytes]]()
         step, channels = (0, 0) if batch.images is None else (batch.images[0].size, batch.images.shape[3])
         for (chunk, origin, basename, key), count, size, problem in batch.outcomes:
             number = self.origins.setdefault(origin, len(self.origins))
@@ -91,9 +91,9 @@ class Staging:
             os.fsdecode(row[0]) for row in self._database.execute("SELECT location FROM files ORDER BY rowid")
         ]
 
-    def of_origins(self, rows: np.ndarray, value: Callable[[Origin], Any]) -> np.ndarray:
-        """`value` of the origin of each row."""
-        return np.array([value(origin) for origin in self.origins])[rows["origin"]]
+    def of_origins(self, rows: np.ndarray, value: Callable[[Origin], int]) -> np.ndarray:
+        """`value`, a small number, of the origin of each row."""
+        return np.array([value(origin) for origin in self.origins], np.int8)[rows["origin"]]
 
     def blocks(self, rows: np.ndarray, shape: Shape) -> Iterator[np.ndarray]:
         """The images of `rows`, as blocks [n, *shape]."""

@@ -231,6 +231,11 @@ def test_of_several_columns_that_which_the_folders_confirm_is_taken(tmp_path):
     assert labelled(source, tmp_path) == NAMES
 
 
+def test_a_table_of_splits_states_no_labels(tmp_path):
+    source = write_folder(tmp_path / "s", class_folders("{}/{}.png") | {"t.csv": lines("{id}.png,train")})
+    assert labelled(source, tmp_path) == NAMES
+
+
 @pytest.mark.parametrize("shard", ["0000{}", "shard-{}.tar", "part_{}", "pets-00{}.tar"])
 def test_shards_are_never_classes(tmp_path, shard):
     def source(name, pattern):

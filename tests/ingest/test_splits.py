@@ -58,7 +58,7 @@ def test_one_file_may_hold_all_splits(tmp_path):
 @pytest.mark.parametrize("folders", [("a/", "b/"), ("car/", "train/"), ("train/a/", "train/b/")])
 def test_without_a_validation_split_one_is_set_aside(tmp_path, folders):
     files = pngs(IMAGES[:10], folders[0] + "{}.png") | pngs(IMAGES[10:], folders[1] + "{}.png")
-    found = written(write_folder(tmp_path / "s", files), tmp_path / "data", labels=True)
+    found = written(write_folder(tmp_path / "test_photos", files), tmp_path / "data", labels=True)
     row_of = {image.tobytes(): row for row, image in enumerate(IMAGES)}
     rows = {split: [row_of[image.tobytes()] for image in images] for split, images in found.items()}
     assert len(rows["valid"]) == 2 and sorted(rows["train"] + rows["valid"]) == list(range(20))
