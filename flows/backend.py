@@ -53,6 +53,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 with _silenced(), _without_keras():
     import tensorflow as tf
+    from tensorflow.compiler.tf2xla.python import xla as xla
+    from tensorflow.compiler.xla.service.hlo_pb2 import HloProto as HloProto
     from tensorflow.python.client import pywrap_tf_session
     from tensorflow.python.eager.context import context
     from tensorflow.python.framework.config import is_op_determinism_enabled

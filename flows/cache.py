@@ -16,7 +16,7 @@ import os
 import re
 import threading
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,8 @@ class CachedFunction:
 
     def __init__(self, traced: Any) -> None:
         self.traced = traced
-        self.name, functions = _named_by_content(traced)
+        self.names, functions = _named_by_content(traced)
+        """The new name of the function, and of each that it calls, by its old one."""
         self.programs = [name for name, function in functions.items() if is_program(function)]
         self._is_renamed, self._is_saved = bool(self.programs), False
         with _lock:
@@ -74,7 +75,10 @@ class CachedFunction:
     def _call_by_name(self, tensors: Iterable[tf.Tensor]) -> Any:
         traced = self.traced
         inputs = [*tensors, *traced.captured_inputs]
-        outputs = iter(context().call_function(self.name.encode(), inputs, len(traced.outputs)) or ())
+        outputs = iter(
+            context().call_function(self.names[traced.name.decode()].encode(), inputs, len(traced.outputs))
+            or ()
+        )
         return tf.nest.map_structure(
             lambda output: None if output is None else next(outputs), traced.structured_outputs
         )
@@ -85,8 +89,8 @@ def is_program(function: Any) -> bool:
     return "_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b
 
 
-def _named_by_content(traced: Any) -> tuple[str, dict[str, Any]]:
-    """The function's new name, and copies of it and of all that it calls, each named by a hash."""
+def _named_by_content(traced: Any) -> tuple[dict[str, str], dict[str, Any]]:
+    """Names that are hashes, for a function and all that it calls, and copies that bear those names."""
     originals = {f.name.decode(): f.cached_definition for f in traced.graph._functions.values()}
     originals[traced.name.decode()] = traced.function_def
     modes = repr(backend.compile_modes()).encode()
@@ -111,7 +115,7 @@ def _named_by_content(traced: Any) -> tuple[str, dict[str, Any]]:
         renamed[function.signature.name] = function
         return function.signature.name
 
-    return rename(traced.name.decode()), renamed
+    return {name: rename(name) for name in originals}, renamed
 
 
 # The files
@@ -146,22 +150,22 @@ def _target() -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
+def remembered(name: str, measure: Callable[[], int]) -> int:
+    """A number that takes a compilation to find. `name` begins with the name of the program."""
+    if stored := _read_file(name).get("number"):
+        return int(stored)
+    number = measure()
+    _write_file(name, {"number": str(number).encode()})
+    return number
+
+
 def _load(program: str) -> set[str]:
-    """Hand TensorFlow the entries in a program's file, if their checksums hold. Returns their names."""
-    if not (root := folder()):
-        return set()
-    path = root / f"{program}.zip"
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = {Path(name).name: archive.read(name) for name in archive.namelist()}
-    except Exception:  # damage shows as any of a dozen errors. The file is replaced after compiling
-        return set()
-    with contextlib.suppress(OSError):
-        path.touch()
+    """Hand TensorFlow the entries in a program's file. Returns their names."""
+    entries = _read_file(program)
     for name, content in entries.items():
         with tf.io.gfile.GFile(f"{XLA_STORE}/{name}", "wb") as file:
             file.write(content)
-    _loaded.add(program)
+        _loaded.add(program)
     return set(entries)
 
 
@@ -176,11 +180,8 @@ def _save_new_entries() -> None:
             program = found[0].decode() if found else ""  # or else the user's own code compiled it
             _entries.setdefault(program, set()).add(name)
             changed.add(program)
-    with contextlib.suppress(OSError, FlowsError):  # such as a full disk
-        for program in changed - {""}:
-            with atomic(root / f"{program}.zip") as partial, zipfile.ZipFile(partial, "w") as archive:
-                for name in _entries[program]:
-                    archive.writestr(name, _read_entry(name))
+    for program in changed - {""}:
+        _write_file(program, {name: _read_entry(name) for name in _entries[program]})
     if changed:
         _trim(root.parent)
 
@@ -188,6 +189,32 @@ def _save_new_entries() -> None:
 def _read_entry(name: str) -> bytes:
     with tf.io.gfile.GFile(f"{XLA_STORE}/{name}", "rb") as file:
         return file.read()
+
+
+def _read_file(name: str) -> dict[str, bytes]:
+    """The members of a zip file in the cache. None at all if it is missing, or a checksum fails."""
+    if not (root := folder()):
+        return {}
+    path = root / f"{name}.zip"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {Path(member).name: archive.read(member) for member in archive.namelist()}
+    except Exception:  # damage shows as any of a dozen errors. The file is replaced after compiling
+        return {}
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return members
+
+
+def _write_file(name: str, members: dict[str, bytes]) -> None:
+    if root := folder():
+        with (
+            contextlib.suppress(OSError, FlowsError),  # such as a full disk
+            atomic(root / f"{name}.zip") as partial,
+            zipfile.ZipFile(partial, "w") as archive,
+        ):
+            for member, content in members.items():
+                archive.writestr(member, content)
 
 
 def _forget(programs: set[str]) -> None:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from flows.backend import parallel_map, tf
+from flows.backend import on_gpu, parallel_map, tf
 from flows.cache import CachedFunction
 from flows.errors import FlowsError
 from flows.nn import scope
 from flows.nn.products import compiling, narrowed, transposed
-from flows.nn.reuse import compiled
+from flows.nn.reuse import compiled, kept_product
 
 CACHED_SCORES = 2**17  # from this many scores per head, a CPU takes the heads one by one to stay in cache
 INIT_SCORES = 2**23  # at a time
@@ -27,7 +27,7 @@ def check_positions(count: int) -> None:
 
 def attend(qkv: tf.Tensor, heads: int, causal: bool = False) -> tf.Tensor:
     """softmax(q kᵀ / √d) v: [N, T, 3 · heads · d], read as [q/k/v, head, d], to [N, T, heads · d]."""
-    form = plain_attention if scope.current().plain else fast_attention
+    form = plain_attention if scope.current().plain or on_gpu() else fast_attention
     if scope.initializing():  # a whole init batch of T × T scores would not fit in memory
         size = math.gcd(qkv.shape[0], max(1, INIT_SCORES // (heads * qkv.shape[1] ** 2)))
         program = _program(form, heads, causal, tf.TensorSpec([size, *qkv.shape[1:]], qkv.dtype))
@@ -41,16 +41,18 @@ def _program(form: Callable[..., tf.Tensor], heads: int, causal: bool, spec: tf.
 
 
 def plain_attention(qkv: tf.Tensor, heads: int, causal: bool) -> tf.Tensor:
-    positions, depth = qkv.shape[1], qkv.shape[2] // (3 * heads)
+    """The textbook form, as two batched products. The softmax is never in a narrow type."""
+    positions, depth, multiply = qkv.shape[1], qkv.shape[2] // (3 * heads), narrowed(tf.matmul)
     q, k, v = tf.unstack(tf.transpose(tf.reshape(qkv, [-1, positions, 3, heads, depth]), [2, 0, 3, 1, 4]))
-    scores = tf.matmul(q, k, transpose_b=True) / depth**0.5  # [N, head, query, key]
+    scores = multiply(q * depth**-0.5, tf.linalg.matrix_transpose(k))  # [N, head, query, key]
     if causal:
         scores = tf.where(tf.range(positions)[:, None] >= tf.range(positions), scores, scores.dtype.min)
-    return tf.reshape(tf.transpose(tf.nn.softmax(scores) @ v, [0, 2, 1, 3]), [-1, positions, heads * depth])
+    mixed = kept_product(multiply(tf.nn.softmax(scores), v))
+    return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, positions, heads * depth])
 
 
 def fast_attention(qkv: tf.Tensor, heads: int, causal: bool) -> tf.Tensor:
-    """The same, with positions along the rows, and the softmax's division after the sum."""
+    """The same for a CPU, with positions along the rows, and the softmax's division after the sum."""
     positions, depth = qkv.shape[1], qkv.shape[2] // (3 * heads)
     by_head = tf.transpose(tf.reshape(qkv, [-1, positions, 3, heads, depth]), [2, 0, 3, 4, 1])
     q, k, v = tf.unstack(tf.reshape(by_head, [3, -1, depth, positions]))

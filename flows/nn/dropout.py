@@ -18,12 +18,17 @@ def _mix(bits: tf.Tensor) -> tf.Tensor:
     return bits
 
 
+def salted(keys: tf.Tensor, salt: tf.Tensor) -> tf.Tensor:
+    """The images' keys [N], made particular to the module whose salt this is."""
+    return _mix(tf.bitwise.bitwise_xor(keys, salt))
+
+
 def salted_keys(module: Module) -> tf.Tensor | None:
-    """The scope's keys [N], made particular to `module`."""
+    """The scope's keys, salted for `module`. None if dropout is off."""
     now = scope.current()
     if now.dropout_keys is None:
         return None
-    return _mix(tf.bitwise.bitwise_xor(now.dropout_keys, tf.constant(now.salts[module], tf.uint32)))
+    return salted(now.dropout_keys, tf.constant(now.salts[module], tf.uint32))
 
 
 class Dropout(Module):

@@ -9,14 +9,21 @@ from flows.nn.attention import attend, check_positions
 from flows.nn.dropout import Dropout
 from flows.nn.layers import LayerNorm, Linear, concat_elu, gate
 from flows.nn.module import Module, Shape, normal
-from flows.nn.reuse import reusable
+from flows.nn.reuse import in_turn, reusable
 
 HEADS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class GatedStyle:
-    """The size and make of a network. Called as a conditioner factory, it builds a coupling network."""
+    """A conditioner factory for Flow++'s network, whose blocks are a gated convolution and gated attention.
+
+    Each of those is x + a sigmoid(b), where a and b come from a small network, followed by a layer norm.
+
+    >>> network = ready(GatedStyle(filters=8, blocks=1)((4, 4, 3), 6, None))
+    >>> tuple(network(tf.ones([1, 4, 4, 3])).shape)
+    (1, 4, 4, 6)
+    """
 
     filters: int
     blocks: int
@@ -108,9 +115,7 @@ class Trunk(Module):
     def __call__(self, x: tf.Tensor, context: tf.Tensor | None = None) -> tf.Tensor:
         x = self.first(x)
         positions = self.positions.value if self.positions else None
-        for block in self.blocks:
-            x = block(x, context, positions)
-        return x
+        return in_turn(self.blocks, x, context, positions)
 
 
 class CouplingNetwork(Trunk):
@@ -128,7 +133,11 @@ class CouplingNetwork(Trunk):
 
 
 class ContextNetwork(Trunk):
-    """[N, H, W, C] to [N, H, W/2, filters]: features of an image, the size of one half of a stripes split."""
+    """[N, H, W, C] to [N, H, W/2, filters]: features of an image, the size of one half of a stripes split.
+
+    >>> ContextNetwork(GatedStyle(filters=8, blocks=1), (4, 4, 3)).output_shape
+    (4, 2, 8)
+    """
 
     def __init__(self, style: GatedStyle, shape: Shape) -> None:
         height, width, channels = shape

@@ -7,7 +7,7 @@ explicitly. Each function begins with its plain form, which a GPU always takes.
 from collections.abc import Callable
 from typing import Any
 
-from flows.backend import on_gpu, tf, uses_tf32
+from flows.backend import on_gpu, tf, uses_tf32, xla
 from flows.nn import scope
 
 Product = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -39,8 +39,6 @@ def compiling() -> bool:
 
 
 def _barrier(x: tf.Tensor) -> tf.Tensor:
-    from tensorflow.compiler.tf2xla.python import xla
-
     return xla.optimization_barrier(x)[0]
 
 

@@ -35,6 +35,8 @@ class Scope:
     """Wraps a costly step that has its own gradient: a unit keeps its result, and recomputes the rest."""
     keep_products: bool = False
     """Whether units also keep the results of their linear layers."""
+    loop_units: bool = False
+    """Whether `in_turn` runs its units as one program, which saves a GPU's host most of its calls."""
 
 
 _DEFAULT = Scope()

@@ -11,13 +11,14 @@ from flows.models.bound import training_noise
 from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
 from flows.nn import scope
-from flows.training.gradients import Gradients, Plan
+from flows.training.gradients import Gradients
 from tests.helpers import smooth_images
 
 SPEC = resolve_spec(
     "flowpp-tiny", (4, 4, 1), ModelSettings(filters=8, blocks=2, dropout_p=0.3, dequantizer="uniform")
 )
 IMAGES, POSITIONS = smooth_images(5, SPEC.shape, 1), [7, 8, 9, 10, 11]
+NO_LABELS = np.full(5, -1, np.int32)
 
 
 def plain_gradient(model, dropout=True, loss=lambda forward: -forward.log_weight):
@@ -75,18 +76,30 @@ def test_a_loss_that_cannot_be_meant_is_refused(model, loss, cause):
         Gradients(model, 2, loss=loss)(model.weights, IMAGES, 0, 3, POSITIONS)
 
 
+@pytest.mark.parametrize("memory", [1e9, 0])
+def test_blocks_that_run_as_one_loop_give_the_plain_gradient(model, memory):
+    """As on a GPU, with products kept and with products recomputed."""
+    gradients = Gradients(model, 5, memory=memory)
+    gradients.loop_units = True
+    gradient, terms = gradients(model.weights, IMAGES, 0, 3, POSITIONS)
+    expected, log_weight = plain_gradient(model)
+    assert distance(gradient, expected) < 1e-4 and gradients.plan.keep_products == bool(memory)
+    np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
+    step = gradients._graphs[bool(memory)]
+    assert any("loop" in name for name in step.traced_for(*gradients._specs(5, [IMAGES, NO_LABELS])).names)
+
+
 def test_less_memory_keeps_less_and_then_runs_fewer_threads(monkeypatch):
     monkeypatch.setattr("flows.backend.workers", lambda: 2)
     model = Model(dataclasses.replace(SPEC, shape=(16, 16, 1)))
     model.xla = "blocks"
-    gradients = Gradients(model, 4)
-    batch = np.zeros((8, 16, 16, 1), np.uint8), np.zeros(8, np.int32)
-    specs = [tf.TensorSpec(*spec) for spec in gradients._signature(4, *batch)]
+    gradients, batch = Gradients(model, 4), [np.zeros((8, 16, 16, 1), np.uint8), np.zeros(8, np.int32)]
+    specs = gradients._specs(4, batch)
     lean, keeping = (gradients._graphs[keep].peak_bytes(*specs) + 4 * model.layout.size for keep in (0, 1))
     assert keeping > 1.5 * lean
     for memory, plan in (4 * keeping, (2, True)), (4 * lean, (2, False)), (4 * lean - 1, (1, False)):
-        gradients.memory, gradients.plan, gradients._is_planned = memory, None, False
-        assert gradients._plan(*batch) == Plan(2, *plan)
+        gradients.memory = memory
+        assert gradients._plan_for_cpu(batch, None) == (2, *plan)
 
 
 @pytest.mark.slow
@@ -98,7 +111,7 @@ def test_narrow_networks_stay_close_to_float32(model, precision):
     expected, log_weight = plain_gradient(model)
     assert gradient.dtype == tf.float32 and 1e-5 < distance(gradient / 8, expected) < 0.05
     np.testing.assert_allclose(terms.log_weight, log_weight, rtol=2e-3)
-    programs = [program for pair in narrow._programs[False].values() for program in pair]
+    programs = [program for pair in narrow._programs.values() for program in pair]
     traces = [str(trace.graph.as_graph_def()) for p in programs for trace in p._list_all_concrete_functions()]
     narrowing = [{"bfloat16": "DT_BFLOAT16", "float16": "DT_HALF"}[precision] in trace for trace in traces]
     assert narrowing.count(True) == sum("MatMul" in trace for trace in traces) > 0  # the backward ones too
