@@ -119,10 +119,8 @@ class Gradients:
         return min(size, self.fitted or size)
 
     @contextlib.contextmanager
-    def compiling(self, x: Any, condition: np.ndarray | None = None) -> Iterator[None]:
+    def compiling(self, x: np.ndarray, condition: np.ndarray | None = None) -> Iterator[None]:
         """Trace and compile for batches like this one in the background, while the block runs."""
-        if isinstance(x, int):  # TEMPORARY
-            x = np.zeros((x, *self.model.shape), np.uint8)
 
         def rehearse() -> None:
             with contextlib.suppress(Exception):  # a real fault will show again in the first step
