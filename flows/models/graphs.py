@@ -78,9 +78,6 @@ class ModelGraphs:
     def has_bound(self) -> bool:
         return self.space.has_score
 
-    def require_bound(self) -> None:
-        self.space.require_score()
-
     def checked_condition(self, condition: Any, count: int) -> np.ndarray:
         """The labels, vectors or images of `count` examples as the graphs take them, or a refusal."""
         return self.conditioning.checked(condition, count)

@@ -67,24 +67,11 @@ class Checkpoint:
     """The groups in that file, whether or not they were read."""
     parameters: int = 0
     """The number of values in each of them."""
-    data_sets: list[Any] = field(default_factory=list)
-    """The training images themselves, where they are at hand. They are not stored."""
 
     @property
     def run_id(self) -> str | None:
-        return run_id_of(self.config)
-
-    @property
-    def trained_on(self) -> list[Any]:
-        """Its training data, then that of the models that it began from. None stands for unknown images."""
-        return [*(self.data_sets or [self.data]), *self.state.get("trained_before", [])]
-
-    @property
-    def data_places(self) -> list[str]:
-        """The files or folders in which those images were."""
-        return [
-            place for place in [(self.config or {}).get("data"), *self.state.get("data_places", [])] if place
-        ]
+        """What tells the run that wrote it from all others; None for an import."""
+        return (self.config or {}).get("run_id")
 
 
 def run_id_of(config: dict[str, Any] | None) -> str | None:

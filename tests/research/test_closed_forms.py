@@ -90,6 +90,7 @@ def heavy_tailed(spec):
     return flows.Parts(None, flows.Norm(per_channel=True), base=StudentT(), xla="none")
 
 
+@pytest.mark.slow
 def test_a_base_density_learns_the_weight_of_the_tails(tmp_path):
     x = np.random.default_rng(0).standard_t(3, (TEST.stop, *SHAPE))
     model = flows.load(fit(tmp_path, x, model=heavy_tailed), flow_constructor=heavy_tailed)
