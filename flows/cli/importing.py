@@ -5,13 +5,17 @@ from pathlib import Path
 
 import tyro
 
+from flows.errors import FlowsError
+
+SIZES = ("shape", "bits", "filters", "blocks", "steps_per_level", "scales", "patch", "classes", "noise_std")
+
 
 @dataclass(frozen=True)
 class Import:
-    """Convert a checkpoint of the Flow++, VFlow, Glow or TarFlow programs."""
+    """Convert a checkpoint of the Flow++, VFlow, Glow, TarFlow or Jet programs."""
 
     prefix: tyro.conf.Positional[Path]
-    """A .pth file, or a TensorFlow 1 checkpoint without its extension, such as logs/model-1000."""
+    """A .pth or .npz file, or a TensorFlow 1 checkpoint without its extension, such as logs/model-1000."""
     out: Path
     """A new folder; `evaluate`, `sample` and `train --restore-checkpoint` take it."""
     model: str | None = None
@@ -29,24 +33,20 @@ class Import:
     overwrite: bool = False
     """Replace an earlier import in --out."""
 
+    def check_paths(self) -> None:
+        if not self.prefix.exists() and not Path(f"{self.prefix}.index").exists():
+            raise FlowsError(f"neither {self.prefix} nor {self.prefix}.index exists")
+
     def execute(self) -> int:
         from flows.runs.checkpoints import read_checkpoint
         from flows.runs.importers import import_checkpoint
 
         stored = read_checkpoint(import_checkpoint(**vars(self)), groups=())
         described = stored.spec.to_json()
-        sizes = (
-            "shape",
-            "bits",
-            "filters",
-            "blocks",
-            "steps_per_level",
-            "scales",
-            "patch",
-            "classes",
-            "noise_std",
-        )
-        facts = {name: described[name] for name in sizes if name in described} | stored.spec.model_args
+        facts = {name: described[name] for name in SIZES if name in described}
+        facts |= {
+            name: value for name, value in stored.spec.model_args.items() if not isinstance(value, list)
+        }
         print(
             f"{stored.spec.name} ({', '.join(f'{name} {value}' for name, value in facts.items())}), "
             f"step {stored.step}, {stored.parameters:,} parameters; {', '.join(stored.groups)}\n"

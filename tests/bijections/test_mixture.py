@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit, softmax
 
+import flows
 from flows import LogisticMixture, Model, Norm
 from flows.backend import tf
 from flows.models.bound import training_noise
 from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
 from flows.nn import scope
-from flows.nn.layout import bind
+from flows.nn.layout import bind, randomize
 from tests.helpers import smooth_images
 
 K, M = 4, 4000
@@ -90,3 +91,27 @@ def test_components_get_different_gradients_from_a_conditioner_that_starts_at_ze
     for path in paths:
         first, second = gradient[model.layout.slices[path]].reshape(-1, 8)[:, 4:6].T  # the two means
         assert np.linalg.norm(first - second) > 1e-4 * np.linalg.norm(first)
+
+
+class TwoLogistics(flows.Elementwise):
+    """A mixture as a user would write it, with nothing that says that it is one."""
+
+    count = 2
+
+    def formula(self, x, h):
+        return tf.math.log(tf.reduce_sum(tf.sigmoid(x - h), 0) / tf.reduce_sum(tf.sigmoid(h - x), 0))
+
+
+def test_the_components_of_a_users_mixture_get_different_gradients():
+    coupling = flows.Coupling(flows.ConvStyle(4, 0), TwoLogistics())
+    coupling.build([(2, 2, 1)] * 2, None)
+    randomize(coupling, 0, tf.float64)
+    pair, bias = (
+        list(tf.constant(np.random.default_rng(0).normal(size=(2, 8, 2, 2, 1)))),
+        coupling.network.last.bias,
+    )
+    with tf.GradientTape() as tape:
+        tape.watch(bias.value)
+        _, logdet = coupling.forward(pair)
+    first, second = tape.gradient(logdet, bias.value).numpy()
+    assert abs(first - second) > 1e-6

@@ -5,6 +5,7 @@ import pytest
 
 import flows
 from flows.backend import tf
+from flows.families import glow
 from flows.models.code import Code
 from flows.models.spec import ModelSettings
 from flows.runs.importers import import_checkpoint
@@ -90,3 +91,23 @@ def test_the_density_of_each_label_integrates_to_one(preset):
     for ratio in ratios:
         assert abs(ratio.mean() - 1) < 4 * ratio.std() / 200 < 0.06
     assert np.abs(ratios[0] - ratios[1]).max() > 1e-3
+
+
+def test_factoring_a_scales_matrices_together_changes_neither_log_w_nor_its_gradient(monkeypatch):
+    sizes = ModelSettings(filters=4, scales=1, steps_per_level=3)
+    model, rng = flows.Model(Code().describe("glow-cifar10", (2, 2, 1), sizes)), np.random.default_rng(0)
+    weights, p = (
+        tf.constant(rng.normal(0, 0.2, model.layout.size)),
+        tf.constant(rng.normal(size=(2, 2, 2, 1))),
+    )
+
+    def value_and_gradient(weights):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            with model.bound_to(weights):
+                logdet = model.parts.flow.forward(p)[1]
+        return tf.concat([logdet, tape.gradient(logdet, weights)], 0)
+
+    together = model.graph(value_and_gradient)(weights)
+    monkeypatch.setattr(glow.Steps, "forward", flows.Chain.forward)
+    np.testing.assert_allclose(together, value_and_gradient(weights), rtol=1e-8, atol=1e-10)

@@ -1,6 +1,7 @@
 """Checkpoints of the programs that the published models came with: Flow++, VFlow, Glow, TarFlow and Jet."""
 
 import re
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from flows.data.options import parse_size
@@ -13,7 +14,7 @@ from flows.models.spec import ModelSettings, ModelSpec
 from flows.runs.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from flows.runs.importers import flowpp, glow, jet, tarflow
 from flows.runs.importers.pth import open_pth
-from flows.runs.importers.variables import Given, Variables, open_npz, open_saver
+from flows.runs.importers.variables import Hints, Variables, open_npz, open_saver
 from flows.runs.layout import Run
 from flows.settings import Count, convert, flag
 
@@ -37,20 +38,17 @@ def import_checkpoint(
     The family and its sizes are read from the tensors. `model` (a preset), `size`, `bits`, `noise_std` and
     `step` supply what the file does not say, and an error names those that are needed. Returns the new file.
     """
-    source, stated = _find(Path(prefix)), ModelSettings(bits=bits, noise_std=noise_std)
+    source, stated = _find_source(Path(prefix)), ModelSettings(bits=bits, noise_std=noise_std)
     if model is not None and model not in presets():
         raise unknown("--model", model, (name for name, preset in presets().items() if preset.shape))
     sides, step = None if size is None else parse_size(size), convert("--step", step, Count | None)
-    given = Given(source.name, model, sides, stated.bits, stated.noise_std, step)
+    hints = Hints(source.name, model, sides, stated.bits, stated.noise_std, step)
     data = declared_identity(data_version) if data_version else None
-    open_file = (
-        open_saver if not source.is_file() else open_npz if source.suffix.lower() == ".npz" else open_pth
-    )
     earlier = _earlier_imports(Run(out), overwrite)
     try:
-        with open_file(source) as variables:
-            checkpoint = _convert(variables, given)
-        _require_agreement(checkpoint.spec, given)
+        with _open(source) as variables:
+            checkpoint = _convert(variables, hints)
+        _require_agreement(checkpoint.spec, hints)
     except FlowsError as error:
         raise FlowsError(f"cannot import {source}: {error}") from error
     checkpoint.data, path = data, Run(out).checkpoint(checkpoint.step)
@@ -63,7 +61,7 @@ def import_checkpoint(
     return path
 
 
-def _find(path: Path) -> Path:
+def _find_source(path: Path) -> Path:
     """The file or the prefix: from itself, from one of its files, or from a folder that holds only it."""
     if path.is_dir():
         found = sorted([*path.glob("*.index"), *path.glob("*.pth")]) or sorted(path.glob("*.npz"))
@@ -76,6 +74,12 @@ def _find(path: Path) -> Path:
             f"neither {prefix} nor {prefix}.index exists: give a .pth, an .npz, or a prefix like model-1000"
         )
     return prefix.absolute()
+
+
+def _open(source: Path) -> AbstractContextManager[Variables]:
+    if not source.is_file():
+        return open_saver(source)
+    return open_npz(source) if source.suffix.lower() == ".npz" else open_pth(source)
 
 
 def _earlier_imports(run: Run, overwrite: bool) -> list[Path]:
@@ -93,18 +97,18 @@ def _is_import(path: Path) -> bool:
     return stored.config is None and stored.state.keys() <= {"optimizer_steps"}
 
 
-def _convert(variables: Variables, given: Given) -> Checkpoint:
+def _convert(variables: Variables, hints: Hints) -> Checkpoint:
     for family in FAMILIES:
-        if variables.matching(family.MARK):
-            return family.convert(variables, given)
+        if variables.matching(family.TELLTALE_NAME):
+            return family.convert(variables, hints)
     some = ", ".join(sorted(variables.shapes)[:3]) or "none"
     raise FlowsError(f"it is not from the Flow++, VFlow, Glow, TarFlow or Jet programs (its tensors: {some})")
 
 
-def _require_agreement(spec: ModelSpec, given: Given) -> None:
+def _require_agreement(spec: ModelSpec, hints: Hints) -> None:
     found = dict(model=spec.name, size=spec.shape[:2], bits=spec.bits, noise_std=spec.noise_std or 0)
     for name, value in found.items():
-        if getattr(given, name) not in (None, value):
+        if getattr(hints, name) not in (None, value):
             raise FlowsError(
-                f"it is a model with {flag(name)} {value}, not {getattr(given, name)}: drop that"
+                f"it is a model with {flag(name)} {value}, not {getattr(hints, name)}: drop that"
             )

@@ -12,20 +12,20 @@ from flows.models.graphs import ModelGraphs
 from flows.models.registry import presets, resolve_spec
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.importers.variables import Given, Variables
+from flows.runs.importers.variables import Hints, Variables
 
-MARK = r"^MixLogisticAttnCoupling(_\d+)?/"
+TELLTALE_NAME = r"^MixLogisticAttnCoupling(_\d+)?/"
 SUFFIXES = {"raw": "", "ema": "/ExponentialMovingAverage", "optimizer/m": "/Adam", "optimizer/v": "/Adam_1"}
 ADAM_POWERS = ("beta1_power", "beta2_power")
 
 
-def convert(variables: Variables, given: Given) -> Checkpoint:
+def convert(variables: Variables, hints: Hints) -> Checkpoint:
     """Raw and averaged weights, and Adam's state if it is there. The step is in the name."""
-    numbered = re.search(r"-(\d+)$", given.name)
-    step = int(numbered[1]) if numbered and given.step is None else given.step
+    numbered = re.search(r"-(\d+)$", hints.name)
+    step = int(numbered[1]) if numbered and hints.step is None else hints.step
     if step is None:
         raise FlowsError("its name does not end in a step, as model-1000 does: give --step")
-    model = ModelGraphs(_spec(variables, _preset(variables, given)))
+    model = ModelGraphs(_spec(variables, _preset(variables, hints)))
     names, unused = variable_names(model)
     has_adam = variables.matching("/Adam(_1)?$")
     groups = {group: end for group, end in SUFFIXES.items() if has_adam or not group.startswith("optimizer")}
@@ -48,24 +48,26 @@ def _adam_steps(variables: Variables, step: int) -> int:
     return max(0, round(math.log(power) / math.log(np.float32(0.999))) - 1)
 
 
-def _preset(variables: Variables, given: Given) -> str:
+def _preset(variables: Variables, hints: Hints) -> str:
     has = variables.matching
     family = "vflow" if has("^(q_context_proc|context_proc_1)/") else "flowpp"
     data = "cifar10" if has("/proj_in/") else "imagenet32" if has("/V$") else "imagenet64"
     fitting = [name for name in presets() if name.startswith(f"{family}-{data}")]
-    if given.model and given.model not in fitting:
-        raise FlowsError(f"its variables are those of {' or '.join(fitting)}, not of --model {given.model}")
-    if given.model or len(fitting) == 1:
-        return given.model or fitting[0]
-    if given.bits not in (5, 8):
+    if hints.model and hints.model not in fitting:
+        raise FlowsError(f"its variables are those of {' or '.join(fitting)}, not of --model {hints.model}")
+    if hints.model or len(fitting) == 1:
+        return hints.model or fitting[0]
+    if hints.bits not in (5, 8):
         choices = " or --model ".join(fitting)
         raise FlowsError(f"it cannot say how many bits it models: add --bits 8 or 5, or --model {choices}")
-    return next(name for name in fitting if name.endswith("5bit") == (given.bits == 5))
+    return next(name for name in fitting if name.endswith("5bit") == (hints.bits == 5))
 
 
 def _spec(variables: Variables, name: str) -> ModelSpec:
     """The preset's sizes, read from the last coupling, which is the main flow's."""
-    last = max((found.split("/")[0] for found in variables.matching(MARK)), key=lambda s: (len(s), s))
+    last = max(
+        (found.split("/")[0] for found in variables.matching(TELLTALE_NAME)), key=lambda s: (len(s), s)
+    )
     kernel = "V" if name.endswith("imagenet32") else "W"
     first, final = ("proj_in", "proj_out") if name.endswith("cifar10") else ("c1", "c2")
     *_, half, filters = variables.shape(f"{last}/{first}/{kernel}", 4)

@@ -10,19 +10,19 @@ from flows.models.graphs import ModelGraphs
 from flows.models.registry import presets
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.importers.variables import Given, Variables
+from flows.runs.importers.variables import Hints, Variables
 
-MARK = r"^model/\d+/\d+/"
+TELLTALE_NAME = r"^model/\d+/\d+/"
 
 _PASSED_OVER = r"/ExponentialMovingAverage$|/Adam(_1)?$|^beta\d_power$|^Variable(_\d+)?$"
 _ACTNORM = {"b": "actnorm_center/b", "logs": "actnorm_scale/logs"}
 _LAYERS = {"proj_in": "l_1", "block0": "l_2", "proj_out": "l_last"}
 
 
-def convert(variables: Variables, given: Given) -> Checkpoint:
+def convert(variables: Variables, hints: Hints) -> Checkpoint:
     """The program scores its raw weights, so they stand for our averaged ones too."""
     _refuse_variants(variables)
-    model = ModelGraphs(_spec(variables, given))
+    model = ModelGraphs(_spec(variables, hints))
     names = {path: variable_name(path) for path in model.layout.shapes}
     variables.require("Glow", names.values(), variables.matching(_PASSED_OVER))
     arrays = {path: variables.read(names[path], shape) for path, shape in model.layout.shapes.items()}
@@ -33,7 +33,7 @@ def convert(variables: Variables, given: Given) -> Checkpoint:
             arrays[path] = array.reshape(len(array) // 4, 4, -1).swapaxes(0, 1).reshape(array.shape)
         if path.endswith("pointwise/W") and not np.linalg.slogdet(array)[0]:
             raise FlowsError(f"{names[path]} is singular: import a checkpoint from before the run diverged")
-    return Checkpoint(model.spec, given.step or 0, {"raw": arrays, "ema": arrays})
+    return Checkpoint(model.spec, hints.step or 0, {"raw": arrays, "ema": arrays})
 
 
 def variable_name(path: str) -> str:
@@ -64,15 +64,15 @@ def _refuse_variants(variables: Variables) -> None:
             )
 
 
-def _spec(variables: Variables, given: Given) -> ModelSpec:
+def _spec(variables: Variables, hints: Hints) -> ModelSpec:
     scales, depth = variables.count(r"model/(\d+)/\d+/"), variables.count(r"model/0/(\d+)/")
     squeezed = variables.shape("model/0/0/invconv/W", 2)[0]
     *_, width, outputs = variables.shape("model/0/0/f1/l_last/W", 4)
-    size, bits = given.size, given.bits
-    if given.model:
-        published = presets()[given.model].shape
-        if not published or not given.model.startswith("glow-"):
-            raise FlowsError(f"its variables are those of the published Glow, not of --model {given.model}")
+    size, bits = hints.size, hints.bits
+    if hints.model:
+        published = presets()[hints.model].shape
+        if not published or not hints.model.startswith("glow-"):
+            raise FlowsError(f"its variables are those of the published Glow, not of --model {hints.model}")
         size, bits = size or published[:2], bits or 8
     if not size or not bits:
         wanted = " and ".join(flag for flag, known in [("--size S", size), ("--bits B", bits)] if not known)
@@ -85,4 +85,4 @@ def _spec(variables: Variables, given: Given) -> ModelSpec:
     nearest = "glow-imagenet64" if max(size) > 32 else "glow-imagenet32" if depth == 48 else "glow-cifar10"
     settings = ModelSettings(bits=bits, filters=width - 1, scales=scales, steps_per_level=depth)
     variant = dict(additive=outputs < squeezed, top_prior=bool(variables.matching("^model/prior/p/")))
-    return Code().describe(given.model or nearest, (*size, squeezed // 4), settings, variant)
+    return Code().describe(hints.model or nearest, (*size, squeezed // 4), settings, variant)

@@ -11,9 +11,9 @@ from flows.models.graphs import ModelGraphs
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.nn.module import Shape
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.importers.variables import Given, Variables
+from flows.runs.importers.variables import Hints, Variables
 
-MARK = r"^couplings/dnn/"
+TELLTALE_NAME = r"^couplings/dnn/"
 
 CHANNEL_MASKS, PATCH_MASKS = "channel_coupling_masks-FREEZE_ME", "spatial_coupling_masks-FREEZE_ME"
 _ATTENTION = "MultiHeadDotProductAttention_0"
@@ -24,7 +24,7 @@ _WORDS = {
 }
 
 
-def convert(variables: Variables, given: Given) -> Checkpoint:
+def convert(variables: Variables, hints: Hints) -> Checkpoint:
     """The program keeps no average, so its weights stand for ours too."""
     if variables.matching(f"^couplings/dnn/{_ATTENTION}/"):
         raise FlowsError(
@@ -40,7 +40,7 @@ def convert(variables: Variables, given: Given) -> Checkpoint:
         stacked = _read(variables, path, (couplings, *shape))
         arrays |= {_network(number) + path: array for number, array in enumerate(stacked)}
     arrays = {path: arrays[path] for path in model.layout.shapes}
-    return Checkpoint(model.spec, given.step or 0, {"raw": arrays, "ema": arrays})
+    return Checkpoint(model.spec, hints.step or 0, {"raw": arrays, "ema": arrays})
 
 
 def _network(coupling: int) -> str:
@@ -87,11 +87,8 @@ def _spec(variables: Variables) -> ModelSpec:
         )
     blocks = variables.count(r"couplings/dnn/vit/encoderblock_(\d+)/")
     settings = ModelSettings(filters=width, blocks=max(1, blocks), steps_per_level=couplings, patch=patch)
-    orders = _channel_orders(
-        _orders(variables, CHANNEL_MASKS, couplings, 2 * half),
-        _orders(variables, PATCH_MASKS, couplings, tokens),
-        side,
-    )
+    orders = _orders(variables, CHANNEL_MASKS, couplings, 2 * half)
+    _require_published_splits(orders, _orders(variables, PATCH_MASKS, couplings, tokens), side)
     args = dict(head_width=_heads(variables)[1], orders=orders)
     return Code().describe("jet-imagenet64", (side * patch, side * patch, 3), settings, args)
 
@@ -108,8 +105,7 @@ def _orders(variables: Variables, name: str, couplings: int, size: int) -> list[
     return orders
 
 
-def _channel_orders(of_channels: list[list[int]], of_patches: list[list[int]], side: int) -> list[list[int]]:
-    """The orders of the channels, once it is sure that the couplings come in the published cycle."""
+def _require_published_splits(of_channels: list[list[int]], of_patches: list[list[int]], side: int) -> None:
     rows, columns = np.indices((side, side)).reshape(2, -1)
     parities = [(place + odd) % 2 for place in (rows + columns, columns, rows) for odd in (0, 1)]
     for number, (channels, patches) in enumerate(zip(of_channels, of_patches, strict=True)):
@@ -119,4 +115,3 @@ def _channel_orders(of_channels: list[list[int]], of_patches: list[list[int]], s
                 f"its coupling {number} does not split as in the published Jet (four channel splits, then "
                 "one of the patches): other patterns are unsupported"
             )
-    return of_channels

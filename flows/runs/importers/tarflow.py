@@ -13,9 +13,9 @@ from flows.models.graphs import ModelGraphs
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.nn.module import Shape
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.importers.variables import Given, Variables
+from flows.runs.importers.variables import Hints, Variables
 
-MARK = r"^blocks\.\d+\.(pos_embed|proj_in)"
+TELLTALE_NAME = r"^blocks\.\d+\.(pos_embed|proj_in)"
 
 _FILE_NAME = r"_model_(?P<patch>\d+)_\d+_\d+_\d+_(?P<noise>uniform|\d+\.\d+)"
 _WORDS = {
@@ -25,9 +25,9 @@ _WORDS = {
 }
 
 
-def convert(variables: Variables, given: Given) -> Checkpoint:
+def convert(variables: Variables, hints: Hints) -> Checkpoint:
     """The program keeps no average, so its weights stand for ours too."""
-    model = ModelGraphs(_spec(variables, given))
+    model = ModelGraphs(_spec(variables, hints))
     names = {path: variable_name(path) for path in model.layout.shapes}
     variables.require("TarFlow", names.values(), variables.matching(r"^var$|\.attn_mask$"))
     if "var" in variables.shapes and (variables.load("var") != 1).any():
@@ -38,7 +38,7 @@ def convert(variables: Variables, given: Given) -> Checkpoint:
         path: _read(variables, names[path], shape, model.shape[-1])
         for path, shape in model.layout.shapes.items()
     }
-    return Checkpoint(model.spec, given.step or 0, {"raw": arrays, "ema": arrays})
+    return Checkpoint(model.spec, hints.step or 0, {"raw": arrays, "ema": arrays})
 
 
 def variable_name(path: str) -> str:
@@ -63,7 +63,7 @@ def _read(variables: Variables, name: str, shape: Shape, channels: int) -> np.nd
     return np.ascontiguousarray(array).reshape(shape)
 
 
-def _spec(variables: Variables, given: Given) -> ModelSpec:
+def _spec(variables: Variables, hints: Hints) -> ModelSpec:
     width, values = variables.shape("blocks.0.proj_in.weight", 2)
     tokens = variables.shape("blocks.0.pos_embed", 2)[0]
     if variables.shape("blocks.0.proj_out.weight", 2)[0] == values:
@@ -72,16 +72,16 @@ def _spec(variables: Variables, given: Given) -> ModelSpec:
         raise FlowsError(f"its width of {width} is not made of heads of {HEAD_WIDTH}, as TarFlow's is")
     if (side := math.isqrt(tokens)) ** 2 != tokens:
         raise FlowsError(f"its {tokens} positions do not make a square image, as TarFlow's do")
-    named = re.search(_FILE_NAME, given.name)
+    named = re.search(_FILE_NAME, hints.name)
     patch = _patch(
-        values, given.size[0] // side if given.size else None, int(named["patch"]) if named else None
+        values, hints.size[0] // side if hints.size else None, int(named["patch"]) if named else None
     )
     settings = ModelSettings(
         filters=width,
         blocks=variables.count(r"blocks\.0\.attn_blocks\.(\d+)\."),
         steps_per_level=variables.count(r"blocks\.(\d+)\."),
         patch=patch,
-        noise_std=_noise_std(given.noise_std, named["noise"] if named else None),
+        noise_std=_noise_std(hints.noise_std, named["noise"] if named else None),
     )
     classes = variables.shapes.get("blocks.0.class_embed", ())[:1]
     shape = side * patch, side * patch, values // patch**2

@@ -16,7 +16,7 @@ from flows.errors import FlowsError
 from flows.nn.module import Shape
 
 
-class Given(NamedTuple):
+class Hints(NamedTuple):
     """What is known beside the tensors: the file's name, and what the user said."""
 
     name: str
