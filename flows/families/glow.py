@@ -310,21 +310,24 @@ def _settings(scales: int, depth: int) -> Any:
     )
 
 
-def _published(data: str, side: int, scales: int, depth: int, length: dict[str, Any]) -> Preset:
+def _published(data: str, side: int, scales: int, depth: int, own: dict[str, Any]) -> Preset:
     """The authors score the last weights, not an average. The lengths of the runs are ours."""
     recipe = dict(
-        optimizer="adamax", beta2=0.99, lr=1e-3, warmup_steps=1000, max_grad_norm=0.0, ema_decay=0.0
+        optimizer="glow-adamax",
+        beta2=0.99,
+        epsilon=1e-8 * side * side * 3 * math.log(2),  # their loss is in bits/dim, and ours in nats per image
+        lr=1e-3,
+        warmup_steps=1000,
+        max_grad_norm=0.0,
+        ema_decay=0.0,
     )
-    recipe |= length | dict(init_bs=length["total_bs"] // 2)
-    recipe |= dict(
-        epsilon=1e-8 * side * side * 3 * math.log(2)
-    )  # their loss is in bits/dim, not nats per image
+    recipe |= own | dict(init_bs=own["total_bs"] // 2)
     summary = f"Glow as published for {data}"
     return Preset(construct_published, summary, _settings(scales, depth), recipe, (side, side, 3))
 
 
 PRESETS = {
-    "glow-cifar10": _published("CIFAR-10", 32, 3, 32, common.epochs(1800, 50_000, 512)),
+    "glow-cifar10": _published("CIFAR-10", 32, 3, 32, common.epochs(1800, 50_000, 512) | dict(shift=0.1)),
     "glow-imagenet32": _published("ImageNet 32x32", 32, 3, 48, common.epochs(100, common.IMAGENET, 512)),
     "glow-imagenet64": _published("ImageNet 64x64", 64, 4, 48, common.epochs(50, common.IMAGENET, 128)),
     "glow": Preset(construct, "Glow", _settings(3, 32), common.CLASSIC_RECIPE | dict(optimizer="adamax")),

@@ -28,10 +28,6 @@ class Preset:
     """Defaults for the settings of `flows.train`."""
     shape: tuple[int, int, int] | None = None
     """The images that it was published for."""
-    earlier: tuple["Preset", ...] = ()
-
-    def edition(self, number: int | None) -> "Preset":
-        return self.earlier[0] if self.earlier and number == 1 else self
 
     @property
     def defaults(self) -> dict[str, Any]:

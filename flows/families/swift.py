@@ -4,13 +4,10 @@ It is one autoregressive layer. The network reads only the integer parts of earl
 value is linear between integers. The density is then constant on each image's unit cube, so uniform
 dequantization loses nothing: a *subset flow* (Nielsen and Winther 2020, arXiv 2002.02547). It is a bijection
 from [0, L)^D to R^D, differentiable off the cubes' faces, with a triangular Jacobian.
-
-Inside the network tensors are [features, pixels], so that every elementwise step runs along long rows.
 """
 
-import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +19,12 @@ from flows.bijections.partitions import Channels, Merge
 from flows.errors import FlowsError
 from flows.families import common
 from flows.families.preset import Preset
+from flows.families.swift_network import MAX_REACH, SKEW, PixelNetwork, SimpleNetwork
 from flows.models.densities import StandardLogistic
 from flows.models.parts import Parts
 from flows.models.spec import ModelSpec
-from flows.nn import scope
-from flows.nn.dropout import Dropout
 from flows.nn.layers import Linear
-from flows.nn.module import Module, Shape, constant, normal
-from flows.nn.products import matmul
+from flows.nn.module import Shape
 from flows.nn.reuse import reusable
 from flows.nn.views import Offsets, View, Wavefront, WholeImages
 
@@ -40,7 +35,6 @@ def construct(spec: ModelSpec, *, simple_network: bool = False) -> Parts:
         raise FlowsError(
             "swift models pixel levels, so it does not take --continuous: try --model glow or jet-tiny"
         )
-    simple_network = simple_network or getattr(spec, "edition", 2) in (None, 1)
     assert spec.filters and spec.blocks and spec.components
     sizes = (spec.filters, spec.blocks, spec.components, spec.dropout_p or 0.0)
     flow: Bijection = PixelAutoregressive(spec.levels, *sizes, simple=simple_network)
@@ -69,7 +63,6 @@ MIN_LOG_SCALE = -4.0
 FAR = 1e4  # in scales: where the first and last level end
 CONTEXT_FEATURES = 8
 BAND_PIXELS = 2**16  # scored at a time in a large image
-MAX_REACH = 8  # the most rows that any one layer looks up
 
 
 class _BinnedMixture:
@@ -273,211 +266,14 @@ def _features_first(images: tf.Tensor) -> tf.Tensor:
     return tf.transpose(tf.reshape(images, [-1, images.shape[-1]]))
 
 
-# The earlier pixels within a distance of 3, as (rows up, columns to the right); left and upper come first.
-NEIGHBOURS = sorted(
-    ((up, right) for up in range(4) for right in range(-3, 4) if (up or right < 0) and up**2 + right**2 <= 9),
-    key=lambda offset: offset[0] ** 2 + offset[1] ** 2,
-)
-SKEW = 3  # the least that puts every neighbour on an earlier wavefront
-NEAREST = 6  # neighbours that measure the spread
-RINGS = [(0, 2), (2, 6), (6, 12)]  # of neighbours, over which the size of the errors is averaged
-LARGEST = 8.0  # in spreads: inputs are clipped there
-PLACE_FEATURES = 7
-
-
-def _looks(block: int) -> Offsets:
-    """Where a block reads hidden features: left, up and diagonally, at a distance that doubles by block."""
-    reach = 2 ** (block % 4)
-    return [(0, -reach), (reach, 0), (reach, reach), (reach, -reach)]
-
-
-class Dense(Module):
-    """W x + b, for x [inputs, P]. Weights start with deviation `gain` / √inputs."""
-
-    def __init__(self, inputs: int, outputs: int, gain: float = 1.0) -> None:
-        super().__init__()
-        self.weights = self.parameter("W", [outputs, inputs], normal(gain * inputs**-0.5), outputs=0)
-        self.bias = self.parameter("b", [outputs, 1], constant(0), outputs=0)
-
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        return matmul(self.weights.value, x) + self.bias.value
-
-
-class Summary(NamedTuple):
-    """What the earlier pixels say about this one."""
-
-    guess: tf.Tensor
-    """[C, P], in levels."""
-    spread: tf.Tensor
-    """[C, P]: how much the neighbours vary, in levels. The unit of all that the network reads and writes."""
-    heads: list[tf.Tensor]
-    """Hidden features for each channel."""
-
-
-class PixelNetwork(Module):
-    """A residual MLP over a pixel's neighbours, and for each channel a head that also sees the earlier ones.
-
-    `extra` counts further input features, which may depend on anything but the pixels.
-    """
-
-    activation = staticmethod(tf.nn.silu)
-
-    def __init__(
-        self,
-        channels: int,
-        levels: int,
-        extra: int,
-        width: int,
-        blocks: int,
-        components: int,
-        dropout_p: float = 0.0,
-    ) -> None:
-        super().__init__()
-        self.channels, self.levels, self.components = channels, levels, components
-        inputs, self.shared, head = self._begin(width)
-        self.first = self.child("proj_in", Dense(inputs + PLACE_FEATURES + extra, width))
-        self.blocks = [
-            (
-                self.child(f"block{i}_in", Dense(width + len(_looks(i)) * self.shared, width)),
-                self.child(f"block{i}_out", Dense(width, width, 0.3)),
-            )
-            for i in range(blocks)
-        ]
-        self.dropout = self.child("dropout", Dropout(dropout_p))
-        self.guess = self.child("guess", Dense(width, channels, 0.1))
-        self.heads = self.child("heads", Dense(width, channels * head))
-        self.earlier = [self.child(f"earlier{c}", Dense(2 * c, head)) for c in range(1, channels)]
-        self.last = [self.child(f"out{c}", Dense(head, 3 * components + c, 0.1)) for c in range(channels)]
-
-    def _begin(self, width: int) -> tuple[int, int, int]:
-        """How many features `_describe` gives, a block shows to later pixels, and a head has."""
-        self.linear = self.child("linear", Dense(len(NEIGHBOURS) * self.channels, self.channels, 0.05))
-        return (len(NEIGHBOURS) + 6 + len(RINGS)) * self.channels, -(-width // 5), max(16, width // 2)
-
-    def memories(self) -> dict[str, int]:
-        """The quantities that the network looks back at, and their feature counts."""
-        hidden = {f"block{i}": self.shared for i in range(len(self.blocks))}
-        return hidden | {"colours": self.channels, "guesses": self.channels}
-
-    def colours(self, pixels: tf.Tensor) -> tf.Tensor:
-        """Each channel less the one before it. These steps vary far less than the channels do."""
-        return tf.concat([pixels[:1], pixels[1:] - pixels[:-1]], 0)
-
-    def summarize(self, view: View, colours: tf.Tensor | None, extra: tf.Tensor | None) -> Summary:
-        around = view.look("colours", colours, NEIGHBOURS)
-        inside = [tf.cast(view.inside(*offset), around[0].dtype) for offset in NEIGHBOURS]
-        count, grey = inside[0] + inside[1], self.colours(0 * around[0] + self.levels / 2)
-        centre = tf.where(count > 0, (around[0] + around[1]) / tf.maximum(count, 1), grey)
-        differences = tf.stack([(value - centre) * mask for value, mask in zip(around, inside, strict=True)])
-        guess, spread, features = self._describe(view, around, centre, differences)
-        features += [_place(view, centre.dtype), *([] if extra is None else [extra])]
-        h = self.first(tf.concat(features, 0))
-        for i, (expand, contract) in enumerate(self.blocks):
-            earlier = view.look(f"block{i}", h[: self.shared], _looks(i))
-            h += contract(self.activation(expand(tf.concat([h, *earlier], 0))))
-        heads = self.heads(self._dropped(h, view))
-        return Summary(guess + spread * self.guess(h), spread, tf.split(heads, self.channels))
-
-    def _describe(
-        self, view: View, around: list[tf.Tensor], centre: tf.Tensor, differences: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
-        """A linear guess, the spread, and the MLP's inputs, which include how wrong that guess was nearby."""
-        spread = tf.reduce_mean(tf.abs(differences[:NEAREST]), 0) + 0.5
-
-        def in_spreads(x: tf.Tensor) -> tf.Tensor:
-            return tf.reshape(tf.clip_by_value(x / spread, -LARGEST, LARGEST), [x.shape[0] * x.shape[1], -1])
-
-        pattern = in_spreads(differences)
-        guess = centre + spread * self.linear(pattern)
-        count = RINGS[-1][1]
-        errors = tf.stack(around[:count]) - tf.stack(view.look("guesses", guess, NEIGHBOURS[:count]))
-        sizes = [tf.math.log((tf.reduce_mean(tf.abs(errors[i:j]), 0) + 0.3) / spread) for i, j in RINGS]
-        brightness = tf.stack(list(itertools.accumulate(tf.unstack(centre)))) * (4 / self.levels) - 2
-        return guess, spread, [pattern, brightness, tf.math.log(spread) - 1, in_spreads(errors[:4]), *sizes]
-
-    def _dropped(self, h: tf.Tensor, view: View) -> tf.Tensor:
-        if scope.current().dropout_keys is None:
-            return h
-        by_image = tf.reshape(tf.transpose(h), [-1, view.height * view.width, h.shape[0]])
-        return tf.transpose(tf.reshape(self.dropout(by_image), [-1, h.shape[0]]))
-
-    def mixture(self, summary: Summary, earlier: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Logits, means and log-scales [K, P] of the channel that follows the `earlier` ones, each [P]."""
-        channel, k = len(earlier), self.components
-        h, guess, spread = summary.heads[channel], summary.guess[channel], summary.spread[channel]
-        if earlier:
-            misses = self.colours(tf.stack(earlier)) - summary.guess[:channel]
-            size = tf.math.log(1 + 4 * tf.abs(misses / summary.spread[:channel]))
-            h += self.earlier[channel - 1](tf.concat([tf.sign(misses) * size, size], 0))
-        logits, means, log_scales, slopes = tf.split(self.last[channel](tf.nn.relu(h)), [k, k, k, channel])
-        # The components start at different scales.
-        log_scales += tf.math.log(spread) + tf.linspace(tf.constant(-2.0, h.dtype), -0.5, k)[:, None]
-        if earlier:
-            guess, log_scales = self._given(guess, log_scales, earlier[-1], misses, slopes)
-        return logits, guess + spread * means, log_scales
-
-    def _given(
-        self, guess: tf.Tensor, log_scales: tf.Tensor, last: tf.Tensor, misses: tf.Tensor, slopes: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The guess of a channel's level and its log-scales, once the `last` channel before it is known."""
-        return last + guess + 0.3 * tf.reduce_sum(slopes * misses, 0), log_scales
-
-
-class SimpleNetwork(PixelNetwork):
-    """A simpler and weaker network. It reads the channels as they are, with one spread for all."""
-
-    activation = staticmethod(tf.nn.relu)
-
-    def _begin(self, width: int) -> tuple[int, int, int]:
-        return (len(NEIGHBOURS) + 1) * self.channels + 1, min(8, width), 32
-
-    def colours(self, pixels: tf.Tensor) -> tf.Tensor:
-        return pixels
-
-    def _describe(
-        self, view: View, around: list[tf.Tensor], centre: tf.Tensor, differences: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
-        flat = tf.reshape(differences, [len(NEIGHBOURS) * self.channels, -1])
-        spread = tf.reduce_mean(tf.abs(flat[: NEAREST * self.channels]), 0, keepdims=True) + 2.0
-        features = [flat / spread, centre * (4 / self.levels) - 2, tf.math.log(spread) - 2]
-        return centre, tf.tile(spread, [self.channels, 1]), features
-
-    def _given(
-        self, guess: tf.Tensor, log_scales: tf.Tensor, last: tf.Tensor, misses: tf.Tensor, slopes: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        return guess + misses[-1] + tf.reduce_sum(slopes * misses, 0), log_scales - 1
-
-
-def _place(view: View, dtype: tf.DType) -> tf.Tensor:
-    """[PLACE_FEATURES, P]: the coordinates, and which border is near."""
-    rows, columns = tf.cast(view.rows, dtype), tf.cast(view.columns, dtype)
-    borders = [rows == 0, rows == 1, columns == 0, columns == 1, columns == view.width - 1]
-    return tf.stack(
-        [
-            rows / tf.cast(view.height, dtype) - 0.5,
-            columns / view.width - 0.5,
-            *(tf.cast(b, dtype) for b in borders),
-        ]
-    )
-
-
-_SUMMARY = "an autoregressive flow for the best bits/dim per CPU-minute"
-_FIRST_RECIPE: dict[str, Any] = dict(
-    steps=20_000, total_bs=8, lr=7e-3, warmup_steps=100, lr_schedule="linear"
-)
-_FIRST_RECIPE |= dict(beta2=0.99, ema_decay=0.99, closing_seconds=8.0)
-_FIRST_RECIPE |= dict(steps_per_log=200, steps_per_val=2000, steps_per_samples=50_000)
+_RECIPE: dict[str, Any] = dict(steps=5000, total_bs=8, lr=4e-3, warmup_steps=30, lr_schedule="linear")
+_RECIPE |= dict(optimizer="soap", beta1=0.95, beta2=0.99, ema_decay=0.99, closing_seconds=8.0)
+_RECIPE |= dict(steps_per_log=200, steps_per_val=1000, steps_per_samples=50_000)
 PRESETS = {
     "swift": Preset(
         construct,
-        _SUMMARY,
-        common.settings(
-            filters=96, blocks=8, components=5, **({"edition": 2} if hasattr(ModelSpec, "edition") else {})
-        ),
-        _FIRST_RECIPE
-        | dict(optimizer="soap", beta1=0.95, lr=4e-3, warmup_steps=30, steps=5000, steps_per_val=1000),
-        earlier=(
-            Preset(construct, _SUMMARY, common.settings(filters=64, blocks=4, components=4), _FIRST_RECIPE),
-        ),
+        "an autoregressive flow for the best bits/dim per CPU-minute",
+        common.settings(filters=96, blocks=8, components=5),
+        _RECIPE,
     )
 }

@@ -208,7 +208,9 @@ PRESETS = {
         construct,
         "TarFlow, a transformer autoregressive flow",
         _FULL_SIZE,
-        _ADAMW | common.epochs(200, common.IMAGENET, 256) | dict(lr=1e-4, warmup_steps=5000),
+        _ADAMW
+        | common.epochs(200, common.IMAGENET, 256)
+        | dict(lr=1e-4, warmup_steps=5000, precision="bfloat16"),
     ),
     "tarflow-tiny": Preset(
         construct,

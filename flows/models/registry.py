@@ -10,7 +10,6 @@ from flows.families import flowpp, glow, jet, realnvp, swift, tarflow
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.settings import find_function, flag
 
-DEFAULT_PRESET = "swift"
 MAX_DIMS = 2**24  # values per image: 2048 × 2048 × 4
 FAMILIES = (flowpp, glow, jet, realnvp, swift, tarflow)
 
@@ -44,11 +43,11 @@ def resolve_spec(
         del given["noise_std"]
     if preset is None and ":" not in name:
         preset = find_preset(name)
-    if preset and preset.earlier:
-        preset = preset.edition(given.pop("edition", None))
     if preset and preset.settings:
         defaults |= preset.defaults
-        for setting in given.keys() - defaults.keys() - {"conditioner", "noise_std"}:  # the model says
+        for setting in (
+            given.keys() - defaults.keys() - {"conditioner", "noise_std"}
+        ):  # checked when it is built
             raise FlowsError(f"{flag(setting)} does not apply to {name}: leave it out")
     height, width, channels = map(int, shape)
     if not 0 < height * width * channels <= MAX_DIMS:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from flows.backend import tf
-from flows.families.swift import PixelNetwork, SimpleNetwork
+from flows.families.swift_network import PixelNetwork, SimpleNetwork
 from flows.families.tarflow import TransformerAffine
 from flows.nn.layout import bind
 from flows.nn.views import WholeImages
