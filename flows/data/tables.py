@@ -9,8 +9,10 @@ rows and a title above the header make no difference to the result.
 
 import collections
 import csv
+import decimal
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -58,9 +60,12 @@ class Row(dict[str, str]):
 
 
 def whole_number(text: str) -> int | None:
-    """12 for "12" or "12.0", and None for any other kind of text."""
-    match = re.fullmatch(r"([-+]?\d{1,30})(\.0*|,00?)?", text)
-    return int(match[1]) if match else None
+    """12 for "12", "12.0" or "1.2e1", and None for any other kind of text."""
+    if not re.fullmatch(r"[-+]?\d{1,30}([.,]\d{0,30})?([eE][-+]?\d\d?)?", text):
+        return None
+    number = decimal.Decimal(text.replace(",", "."))
+    is_ambiguous = re.fullmatch(r"[1-9]\d*,000", text)  # 1,000 may be one or a thousand
+    return int(number) if number == int(number) and not is_ambiguous else None
 
 
 def column_name(text: str) -> str:
@@ -105,7 +110,7 @@ def read_lines(file: IO[bytes], name: object) -> Iterator[Line]:
         raise FlowsError(f"{name} is not text: save it as CSV in UTF-8")
     text = str(decoded).removeprefix("\ufeff")
     for number, cells in (_json_rows if re.match(r"\s*[\[{]", text) else _separated_rows)(text, name):
-        cells = [cell.strip() for cell in cells]
+        cells = [unicodedata.normalize("NFKC", cell).strip() for cell in cells]  # one spelling of each letter
         while cells and not cells[-1]:
             cells.pop()
         if cells:

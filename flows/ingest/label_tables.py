@@ -119,6 +119,11 @@ def _look_like_classes(values: list[str]) -> bool:
     return len(distinct) <= 0.5 * len(values) or (len(distinct) <= 20 and " " not in "".join(distinct))
 
 
+def _is_count(text: str) -> bool:
+    number = whole_number(text)
+    return number is not None and number >= 0
+
+
 def _cell(line: Line, column: int) -> str:
     return line.cells[column] if column < len(line.cells) else ""
 
@@ -151,6 +156,8 @@ def _read_table(
     except FlowsError as error:
         return Statement(location, {}, str(error)) if is_meant else None
     width = max((len(line.cells) for line in lines), default=0)
+    if not lines and is_meant:
+        return Statement(location, {}, f"{location} is empty")
     if width < 2 or "submission" in basename:  # Kaggle's sample submission has made-up labels
         return None
     columns: list[set[str]] = [set() for _ in range(width)]
@@ -222,12 +229,18 @@ def _choose_column(
 
 def _labels_in(table: str, rows: list[tuple[Line, list[str]]], key: int, column: int) -> dict[str, str]:
     labels: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for line, found in rows:
         name, label, where = _cell(line, key), _cell(line, column), f"{table}, row {line.number}"
         if len(found) > 1:
             raise FlowsError(f"{where}: {name} may be {found[0]} or {found[1]}")
-        if re.fullmatch(r"(?i)|nan|#?n/a|-\d+|[\[{].*|-?\d*[.,]\d*[1-9]\d*", label):
+        if re.fullmatch(r"(?i)|nan|inf(inity)?|n/a|[#\[{].*|-?[\d.,]+(e[-+]?\d+)?", label) and not _is_count(
+            label
+        ):
             raise FlowsError(f"{where}: the label of {name} is {label[:40]!r}, not one class")
+        usual = spellings.setdefault(label.lower().strip(".") if len(label) > 1 else label, label)
+        if usual != label:  # but the letters a and A may be two classes
+            raise FlowsError(f"{where}: the label {label} is spelt {usual} in an earlier row")
         if labels.setdefault(found[0], label) != label:
             raise FlowsError(
                 f"{where}: {name} has the label {label}, but {labels[found[0]]} in an earlier row"

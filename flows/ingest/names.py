@@ -31,7 +31,6 @@ _DATA_NAME = re.compile(
     r"|(data_batch_\d+|test_batch|val_data)(\.bin)?$|idx3-ubyte$"
 )
 _RAW_SUFFIX = re.compile(r"\.(dng|cr[2w3]|nef|nrw|arw|sr[2fw]|orf|rw2|raf|pef|3fr|iiq|erf|kdc|dcr|mos|x3f)$")
-_THUMBNAIL = re.compile(r"(?<![a-z])thumb(s|nails?)?(?![a-z])")
 _DIGITS = re.compile("[0-9]+")
 _SHARD = re.compile(
     rf"(.*[-_. ])?(shard|part|chunk|batch|fold|vol|images?|imgs?|{WORDS})[-_. ]?\d+(\.\w+)*"
@@ -58,7 +57,7 @@ def _by_value(match: re.Match[str]) -> str:
 
 
 def normalized(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower()
+    return unicodedata.normalize("NFKC", name).lower()
 
 
 def stem(basename: str) -> str:
@@ -111,10 +110,6 @@ def is_raw(basename: str) -> bool:
 def is_whole_split(basename: str) -> bool:
     """x_train.npy and train_32x32.npy, but not train_0001.npy."""
     return bool(split_of_file(basename)) and not re.search(r"(?<![x\d])\d+\.\w+$", basename)
-
-
-def is_thumbnail(name: str) -> bool:
-    return "thumb" in name.lower() and _THUMBNAIL.search(name.lower()) is not None
 
 
 def label_files(basename: str) -> list[str]:

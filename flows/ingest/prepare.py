@@ -164,7 +164,7 @@ class _Preparation(contextlib.ExitStack):
 
     def _log_changes(self, rows: np.ndarray, shape: Shape) -> None:
         """Say what would change a score without the user having asked for it in so many words."""
-        (resized, enlarged), thumbnails = _count_resized(rows, shape), self.walk.thumbnails
+        resized, enlarged = _count_resized(rows, shape)
         if self.walk.passed_over:
             log.info("passed over %s", self._other_files())
         if self.staging.broken:
@@ -177,11 +177,6 @@ class _Preparation(contextlib.ExitStack):
             log.info("every image is grey, so one channel is kept (--channels 3 overrides)")
         if self.staging.quantizer.has_rounded:
             log.warning("some values lie between the 256 levels; they are rounded to the nearest")
-        if 0 < thumbnails < len(rows):
-            log.warning(
-                "%s image(s) are named as thumbnails: remove those whose originals are there too",
-                f"{thumbnails:,}",
-            )
         if self.options.pixel_range == "5bit":
             log.warning("the 5-bit levels are stored times 8: train on them with --bits 5")
 

@@ -66,7 +66,7 @@ def is_pixel_table(entry: FileEntry) -> bool:
     if not entry.basename.endswith((".csv", ".tsv")):
         return False
     head = entry.head.replace(b"\0", b"")  # of UTF-16
-    has_pixels = re.search(rb'(\d[" ]*[,;\t][" ]*[a-zA-Z_]*[\d.x]*?){63}\d', head)
+    has_pixels = re.search(rb'(\d[" ]*[,;\t][" ]*[a-zA-Z_]*+[\d.x]*?){63}\d', head)
     return bool(has_pixels) and not re.search(rb"(?i)\.(png|jpe?g)", head)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flows.data.options import Size, show_shape
 from flows.data.splits import SPLIT_OF, STANDS_FOR
-from flows.data.tables import column_name, read_lines
+from flows.data.tables import column_name, read_lines, whole_number
 from flows.errors import FlowsError, file_errors
 from flows.ingest import names
 from flows.ingest.names import Subset
@@ -15,7 +15,7 @@ from flows.ingest.names import Subset
 log = logging.getLogger("flows")
 
 _SPLIT_LIST = "list_eval_partition."  # CelebA's table of the split of each image
-_LISTED_SPLITS = {"0": "train", "1": "valid", "2": "test"} | SPLIT_OF
+_LISTED_SPLITS: dict[int | None, str] = {0: "train", 1: "valid", 2: "test"}
 
 
 class Selection:
@@ -143,7 +143,11 @@ def _read_split_list(path: Path | zipfile.Path) -> dict[str, str]:
                 column = next((at for at, heading in headings if heading in ("partition", "split")), None)
                 continue
             values = [cell for cell in cells if cell != image] if column is None else cells[column:]
-            split = _LISTED_SPLITS.get(values[0].lower().removesuffix(".0")) if values else None
+            split = (
+                _LISTED_SPLITS.get(whole_number(values[0]), SPLIT_OF.get(values[0].lower()))
+                if values
+                else None
+            )
             if image is None or split is None:
                 raise FlowsError(
                     f"{path}, row {number}: expected an image's file name and its split (0, 1 or 2), but "

@@ -73,7 +73,7 @@ class Walk:
         self._first_of_format: dict[str, str] = {}
         self._has_last_resort = self._has_images = False
         self._unread: str | None = None
-        self.passed_over = self.raw_files = self.thumbnails = 0
+        self.passed_over = self.raw_files = 0
         self.first_passed_over: list[str] = []
 
     def __iter__(self) -> Iterator[Found]:
@@ -162,7 +162,6 @@ class Walk:
             if self._labels:  # the classes of the other splits count too
                 yield self._found(chunk, entry, subset, _IMAGE_FILES)
             return
-        self.thumbnails += names.is_thumbnail(entry.name)
         if not is_tiff(entry.head):
             yield self._found(chunk._replace(data=_content(entry)), entry, subset, _IMAGE_FILES)
             return

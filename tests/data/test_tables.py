@@ -13,6 +13,7 @@ SAME = {
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": 'file_name  bpd bits\nré.png 3.5   8\n"b c.png" 4.25 5\n',
     "quotes": '"file_name", "bpd", "bits"\n"ré.png", "3.5", "8"\n"b c.png", "4.25", "5.0"\n',
+    "other spellings": CLEAN.replace("é", "e\u0301").replace(",8", ",8.0e+00").replace("3.5", "３．５"),
     "header's case": CLEAN.replace("file_name,bpd", "File Name ,BPD"),
     "other columns": 'bits,note,bpd,file_name,\n8,"a;\nb",3.5,ré.png,\n5,,4.25,b c.png,\n',
     "empty rows": "\n" + CLEAN.replace("\n", "\r\n  \r\n,,\r\n"),

@@ -207,6 +207,8 @@ def test_stated_labels_come_before_folders(tmp_path, form, write):
             "t.csv and .*u.csv.*--labels-from",
         ),
         ({"dataset.json": STATED["JSON pairs"]["dataset.json"][:-9]}, "dataset.json, row 1.*JSON"),
+        ({"t.csv": lines("{path},{name}").replace(b"cat", b"Cat", 1)}, "t.csv, row 7.*cat.*Cat"),
+        ({"t.csv": b""}, "t.csv is empty"),
         ({"labels.xlsx": b"PK\x03\x04"}, "labels.xlsx.*CSV"),
         (dict(list(beside("cls", "{label}").items())[1:]), "a/000.png in the .cls"),
     ],

@@ -150,7 +150,7 @@ def test_other_names_of_split_folders(tmp_path, pair):
 
 @pytest.mark.parametrize(
     ("name", "row"),
-    [("Eval/list_eval_partition.txt", "{}.jpg {}\r\n"), ("list_eval_partition.csv", "{}.jpg,{}\n")],
+    [("Eval/list_eval_partition.txt", "{}.jpg {}\r\n"), ("list_eval_partition.csv", '"{}.jpg";"{}"\n')],
 )
 def test_celebas_list_marks_the_splits(tmp_path, name, row):
     listed = "image_id,partition\n" + "".join(map(row.format, range(6), [0, 0, 1, 0, 2, 1]))
@@ -158,6 +158,11 @@ def test_celebas_list_marks_the_splits(tmp_path, name, row):
     for source in (root, root / "img"):
         for split, rows in [("train", [0, 1, 3]), ("valid", [2, 5]), ("test", [4])]:
             assert_same(prepared(source, split=split)[0], IMAGES[rows])
+    archive = write_zip(tmp_path / "c.zip", pngs(IMAGES, "img/{}.png") | {name: listed.encode()})
+    assert [record["count"] for record in prepare(archive, tmp_path / "all").values()] == [3, 2, 1]
+    write_file(root / name, listed.replace("4.jpg", "4").encode())
+    with pytest.raises(FlowsError, match=f"{name}, row 6"):
+        prepared(root, split="valid")
 
 
 def test_a_split_that_nothing_marks_is_refused(source, tmp_path):
@@ -186,10 +191,10 @@ def test_the_crop_comes_before_the_resizing_and_the_record_tells_of_both(tmp_pat
         prepared(source, crop=24)
 
 
-def test_raw_files_and_thumbnails_are_pointed_out(source, caplog):
-    write_folder(source, {"0.NEF": encode(IMAGES[0], "TIFF"), "thumbs/small.png": encode(IMAGES[0])})
+def test_raw_files_and_duplicates_are_pointed_out(source, caplog):
+    write_folder(source, {"0.NEF": encode(IMAGES[0], "TIFF"), "again.png": encode(IMAGES[0])})
     assert len(prepared(source)[0]) == 7
-    for words in ("1 camera RAW", "1 image(s) are named as thumbnails", "1 of the 7 images are duplicates"):
+    for words in ("1 camera RAW", "1 of the 7 images are duplicates"):
         assert words in caplog.text
 
 
