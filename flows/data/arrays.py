@@ -131,8 +131,10 @@ def advise(array: np.ndarray, advice: str) -> None:
             memory.madvise(getattr(mmap, advice))
 
 
-def take_scattered(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`array[rows]`, letting go of the pages on the way: the kernel may map 2 MB around each row."""
+def take_rows(array: np.ndarray | FileRows, rows: np.ndarray) -> np.ndarray:
+    """`array[rows]`. Of a mapped array it lets go of the pages: the kernel may map 2 MB around each row."""
+    if isinstance(array, FileRows):
+        return array[rows]
     taken = np.empty((len(rows), *array.shape[1:]), array.dtype)
     for start in range(0, len(rows), 32):
         taken[start : start + 32] = array[rows[start : start + 32]]

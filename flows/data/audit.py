@@ -1,118 +1,16 @@
-"""What makes a bits/dim misleading: images that were trained on, and images that are too easy."""
+"""Warnings about images that are too easy, and so give a score that misleads."""
 
-import contextlib
-import functools
-import glob
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from flows.data.arrays import open_array
-from flows.data.options import PixelOptions
-from flows.data.provenance import Identity, digest
 from flows.data.store import ImageSet
-from flows.errors import FlowsError
-from flows.files import PathLike
 
 _LOOK_ROWS, _LOOK_BYTES, _LOOK_RUNS = 2048, 16 << 20, 16
 _USUAL_GREY = 0.1  # sets of colour photographs have a few
 _USUAL_NEAR = 0.02  # one in 200 of MNIST's digits passes for a copy of another
 _USUAL_BORDER = 0.1  # an edge or two of MNIST's frame are blank in thousands of digits, without any padding
 _FEWEST_FOR_BORDER = 8  # fewer images may share an edge by chance
-
-
-class Seen(NamedTuple):
-    """How many of some images were trained on."""
-
-    count: int | None  # type: ignore[assignment]
-    """None if that cannot be known."""
-    of: int
-    at_least: int
-    reason: str | None
-    """Why it cannot be known."""
-
-    def warning(self, images: str = "scored images") -> str | None:
-        if self.at_least:
-            share = f"{'at least ' * (self.count is None)}{self.at_least:,} of the {self.of:,} {images}"
-            return f"{share} are in the training data, so their score is not a held-out one"
-        return self.reason and f"cannot tell how many of the {images} were trained on: {self.reason}"
-
-
-def count_seen(
-    trained_on: Sequence[Identity | ImageSet | None],
-    images: ImageSet,
-    wait: float = 0.0,
-    places: Iterable[PathLike] = (),
-) -> Seen:
-    """Count the `images` that equal, pixel for pixel, an image of any of the sets `trained_on`.
-
-    A set that is given by its identity is sought where that says it was, beside `images`, and at `places`
-    (files or folders). One above 1 GiB is read in the background, for `wait` more seconds at most.
-    """
-    scored, places = images.checksums(), [Path(place) for place in places]
-    seen, reason = np.zeros(len(images), bool), None
-    for known in trained_on or [None]:
-        if isinstance(known, ImageSet):
-            checksums, count = known.checksums(wait), len(known)
-        elif not (known and known.get("fingerprint")):
-            reason = "the checkpoint does not say which images it was trained on"
-            continue
-        elif known["shape"] != list(images.shape):
-            continue
-        elif (found := _checksums_of(known, images, wait, places)) is not None:
-            checksums, count = found, known["count"]
-        else:
-            path = (known.get("file") or {}).get("path")
-            reason = (
-                f"the training file {path} is gone or has changed"
-                if path
-                else "the training images are not at hand"
-            )
-            continue
-        seen |= np.isin(scored, checksums)
-        if len(checksums) < count:
-            reason = f"only {len(checksums):,} of the {count:,} training images have been read so far"
-    found_count, reason = int(seen.sum()), None if seen.all() else reason
-    return Seen(None if reason else found_count, len(images), found_count, reason)
-
-
-def _checksums_of(identity: Identity, near: ImageSet, wait: float, places: list[Path]) -> np.ndarray | None:
-    for whole in _candidates(identity, near, places):
-        with contextlib.suppress(FlowsError):
-            part = _part(whole, *identity.get("rows", (0, identity["count"])))
-            if len(part) == identity["count"] and part.identity()["fingerprint"] == identity["fingerprint"]:
-                checksums, content = part.checksums(wait), identity.get("content")
-                if not content or len(checksums) < content["rows"]:
-                    return checksums
-                if digest(checksums[: content["rows"]]) == content["digest"]:
-                    return checksums
-    return None
-
-
-def _candidates(identity: Identity, near: ImageSet, places: list[Path]) -> Iterator[ImageSet]:
-    yield near.whole
-    file = identity.get("file") or {}
-    paths = [Path(file["path"])] if file else []
-    pattern = glob.escape(paths[0].name) if file else "*train*.np[yz]"
-    for place in [*places, *([near.path.parent] if near.path else [])]:
-        paths += sorted(place.glob(pattern)) if place.is_dir() else [place]
-    for path in paths:
-        with contextlib.suppress(FlowsError, OSError):
-            options = PixelOptions(file.get("pixel_range"), file.get("layout"), file.get("array_key"))
-            if path.is_file():
-                yield _reopen(path, options, path.stat().st_ctime_ns)
-
-
-# A watcher asks at every checkpoint, and a large file should be read once.
-@functools.lru_cache(maxsize=2)
-def _reopen(path: Path, options: PixelOptions, _changed: int) -> ImageSet:
-    return ImageSet(open_array(path, "train", options.array_key)[0], options, path)
-
-
-_part = functools.lru_cache(maxsize=2)(ImageSet.subset)
 
 
 def content_warnings(images: ImageSet, bits: int = 8) -> list[str]:

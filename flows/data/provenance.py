@@ -1,8 +1,9 @@
 """Where images came from, and whether two sets are the same.
 
-A *record* is the small JSON file that `flows prepare` writes beside an array. An *identity* is what
-checkpoints and results keep of a set: count, shape, a fingerprint of a sample of its rows, and the record.
-A *full* identity adds where the file was, and a digest of the checksums of its images.
+A *record* is the small JSON file that `flows prepare` writes beside an array. It holds a *fingerprint* of a
+sample of the rows, which shows at little cost whether the array has been saved over since. An *identity* is
+what checkpoints and results keep of a set: its count, its shape, a digest of the hashes of all its images,
+and the record.
 """
 
 import contextlib
@@ -55,21 +56,9 @@ def image_hash(image: np.ndarray) -> int:
     return int.from_bytes(hashlib.blake2b(values.tobytes(), digest_size=8).digest())
 
 
-checksum = image_hash  # TEMPORARY
-
-
 def digest(numbers: np.ndarray) -> str:
-    """A hash of checksums or labels, whatever their dtype."""
+    """A hash of image hashes or labels, whatever their dtype."""
     return hashlib.sha256(numbers.astype("<u8").data).hexdigest()[:32]
-
-
-def sketch(sample: np.ndarray) -> str:
-    """Hashes of the first image and of the seven with the least hashes, which reordering does not change.
-
-    Two sets with a hash in common have an image in common. Blank images prove nothing, and are left out.
-    """
-    hashes = [hashlib.sha256(row.tobytes()).hexdigest()[:12] for row in sample if (row != row[0, 0]).any()]
-    return " ".join(hashes[:1] + sorted(set(hashes))[:7])
 
 
 def record_path(path: Path) -> Path:
@@ -108,7 +97,7 @@ def alteration(identity: Identity | None) -> str | None:
 def declared_identity(version: str) -> Identity:
     """The identity of data that is known only by the user's word for its version."""
     record = {"version": parse_version(version), "version_from": "declared"}
-    return {"count": None, "shape": None, "fingerprint": None, "record": record}
+    return {"count": None, "shape": None, "digest": None, "record": record}
 
 
 def version_of(identity: Identity | None) -> str:
@@ -116,27 +105,10 @@ def version_of(identity: Identity | None) -> str:
 
 
 def same_data(a: Identity | None, b: Identity | None) -> bool:
-    """Whether both are the same images in the same order, as far as the identities show."""
-    if a and b and a.get("digest") and b.get("digest"):
-        return (a["shape"], a["digest"]) == (b["shape"], b["digest"])
-    if not a or not b or not a.get("fingerprint"):  # TEMPORARY, from here on
+    """Whether both are known to be the same images in the same order."""
+    if not (a and b and a["digest"]):
         return False
-    hashes = {(identity.get("record") or {}).get("sha256") for identity in (a, b)} - {None}
-    one, other = (identity.get("content") or {} for identity in (a, b))
-    if one.get("rows") == other.get("rows") and one.get("digest") != other.get("digest"):
-        return False
-    return a["fingerprint"] == b.get("fingerprint") and len(hashes) <= 1
-
-
-def overlap(a: Identity, b: Identity) -> bool:
-    """Whether the sets are seen to share images. A few in common, in different files, may go unseen."""
-    (file_a, rows_a), (file_b, rows_b) = (
-        (side.get("part_of") or side.get("fingerprint"), side.get("rows") or [0, side.get("count")])
-        for side in (a, b)
-    )
-    if file_a and file_a == file_b:
-        return max(rows_a[0], rows_b[0]) < min(rows_a[1], rows_b[1])
-    return bool(set(a.get("sketch", "").split()) & set(b.get("sketch", "").split()))
+    return (a["shape"], a["digest"]) == (b["shape"], b["digest"])
 
 
 def version_warnings(trained_on: Identity | None, evaluated_on: Identity | None) -> list[str]:
@@ -148,25 +120,3 @@ def version_warnings(trained_on: Identity | None, evaluated_on: Identity | None)
         f"the model was trained on the {trained} version of ImageNet, but these images are the "
         f"{evaluated} version; scores on the two are not comparable"
     ]
-
-
-def provenance_warnings(  # TEMPORARY
-    trained_on: Identity | None, evaluated_on: Identity, counted: bool = False
-) -> list[str]:
-    """The reasons why a score on `evaluated_on` is not the held-out score that a reader would expect.
-
-    `counted` says that the shared images have been counted, so that what samples show of them adds nothing.
-    """
-    if not trained_on:
-        return []
-    warnings = []
-    if not counted and (same_data(trained_on, evaluated_on) or overlap(trained_on, evaluated_on)):
-        verb = "are" if same_data(trained_on, evaluated_on) else "overlap"
-        warnings.append(f"these images {verb} the model's training data, so the score is not a held-out one")
-    trained, evaluated = version_of(trained_on), version_of(evaluated_on)
-    if trained != evaluated and UNKNOWN not in (trained, evaluated):
-        warnings.append(
-            f"the model was trained on the {trained} version of ImageNet, but these images are the "
-            f"{evaluated} version; scores on the two are not comparable"
-        )
-    return warnings

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from flows.data.arrays import DataChanged, FileRows, take_scattered
+from flows.data.arrays import DataChanged, FileRows, take_rows
 from flows.data.options import MAX_CHANNELS, Layout, PixelRange
 from flows.data.pixels import channels_last, find_scale
 from flows.data.provenance import image_hash, sample_rows
@@ -57,8 +57,7 @@ class Reader:
 
     def stored(self, rows: np.ndarray) -> np.ndarray:
         """These rows with the channels last, and their values as they are stored."""
-        array = self.array
-        return self._arrange(array[rows] if isinstance(array, FileRows) else take_scattered(array, rows))
+        return self._arrange(take_rows(self.array, rows))
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         values, before = self._convert(self.stored(rows), rows), self.known_hashes[rows]

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,21 +11,17 @@ from typing import Any
 import numpy as np
 
 from flows.data import splits
-from flows.data.arrays import DataChanged, FileRows, holds_split, open_array
+from flows.data.arrays import FileRows, holds_split, open_array, take_rows
 from flows.data.examples import Examples
 from flows.data.labels import checked_labels, read_labels
 from flows.data.options import ArrayOptions, PixelOptions, Shape, Size, Split, show_shape
 from flows.data.provenance import (
     Identity,
     Record,
-    declared_identity,  # noqa: F401 TEMPORARY
     digest,
     fingerprint,
-    provenance_warnings,  # noqa: F401 TEMPORARY
     read_record,
-    same_data,
     sample_rows,
-    sketch,
 )
 from flows.data.readers import ConditionReader, Moments, PixelReader, Reader, RealReader
 from flows.errors import FlowsError
@@ -35,7 +30,6 @@ from flows.files import PathLike
 log = logging.getLogger("flows")
 
 Positions = Sequence[int] | np.ndarray
-QUICK_BYTES = 1 << 30  # TEMPORARY
 _DEFAULTS = ArrayOptions()
 
 
@@ -62,9 +56,9 @@ class ImageSet:
         """What `flows prepare` noted about these images, if it wrote them."""
         layout = options.layout or ("nhwc" if self.record else None)
         self._x: Reader
-        self._pixel_range = options.pixel_range or ("8bit" if self.record else None)  # however dark it is
+        pixel_range = options.pixel_range or ("8bit" if self.record else None)  # however dark it is
         if not continuous:
-            self._x = PixelReader(array, self.name, layout, self._pixel_range)
+            self._x = PixelReader(array, self.name, layout, pixel_range)
         elif options.pixel_range:
             raise FlowsError("--continuous takes the values as they are: leave out --pixel-range")
         else:
@@ -80,7 +74,9 @@ class ImageSet:
         if record is None:
             return None
         fits = count and record.get("shape") == shape
-        if fits and record["fingerprint"] == fingerprint(count, array[sample_rows(count, tuple(shape))]):
+        if fits and record["fingerprint"] == fingerprint(
+            count, take_rows(array, sample_rows(count, tuple(shape)))
+        ):
             return record
         log.warning(
             "ignoring %s.json, which does not describe it; `flows prepare` writes a new one", self.path
@@ -204,10 +200,9 @@ class ImageSet:
 
     def labels(self) -> np.ndarray:
         """The class of each image, int64 [N]."""
-        if self._labels is None:  # TEMPORARY: the side effect
-            self._labels = self.with_labels()._labels
-        assert self._labels is not None
-        return self._labels[self.rows]
+        labels = self.with_labels()._labels
+        assert labels is not None
+        return labels[self.rows]
 
     @property
     def class_names(self) -> list[str] | None:
@@ -261,54 +256,7 @@ class ImageSet:
         }
         if (conditions := self.condition_hashes()) is not None:
             identity["condition_digest"] = digest(conditions)
-        return identity | self._old_identity()
-
-    # TEMPORARY, to the end of the class
-
-    def _old_identity(self) -> Identity:
-        sample = self.read(sample_rows(len(self), self.shape))
-        own = {"fingerprint": fingerprint(len(self), sample), "sketch": sketch(sample)}
-        if self.whole is self:
-            return own
-        rows = [int(self.rows[0]), int(self.rows[-1]) + 1]
-        return own | {"part_of": self.whole._old_identity()["fingerprint"], "rows": rows}
-
-    def subset(self, start: int, stop: int) -> "ImageSet":
-        return self.select(np.arange(len(self))[start:stop])
-
-    def checksums(self, wait: float = math.inf) -> np.ndarray:
-        return self.hashes()
-
-    def full_identity(self) -> Identity:
-        """What checkpoints keep, for `verify` and for counting leaks. Ask again for each one: that of a large
-        set covers the rows that have been read so far. It covers the labels if they are in use."""
-        checksums, has_labels = self.hashes(), self._labels is not None
-        content = {"rows": len(checksums), "digest": digest(checksums)}
-        reading = {"pixel_range": self._pixel_range, "layout": self._x.layout, "array_key": self._key}
-        return self.identity() | {
-            "content": content | ({"labels": digest(self.labels())} if has_labels else {}),
-            "file": self.path and {"path": os.path.abspath(self.path), **reading},
-        }
-
-    def verify(self, stored: Identity) -> None:
-        """Raise `DataChanged` unless these are the images of `stored`. It reads all that `stored` covers."""
-        content, changed = stored.get("content") or {}, None
-        covered = self.subset(0, content.get("rows", 0))
-        if len(covered) * math.prod(self.shape) > QUICK_BYTES:
-            log.info("checking that %s is unchanged", self.name)
-        if content and len(covered) < len(self):
-            log.info("past row %s, only a sample of %s can be checked", f"{len(covered):,}", self.name)
-        if not same_data(stored, self.identity()) or (
-            content and digest(covered.checksums()) != content["digest"]
-        ):
-            changed = "images"
-        elif "labels" in content and digest(self.labels()) != content["labels"]:
-            changed = "labels"
-        if changed:
-            raise DataChanged(
-                f"the {changed} of {self.name} have changed since this run read them: restore them, or "
-                "start a new run"
-            )
+        return identity
 
 
 def choose_rows(rows: np.ndarray, count: int | None, last: bool = False) -> np.ndarray:

@@ -4,7 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from flows.data.store import ImageSet, declared_identity, open_images, provenance_warnings, same_data
+from flows.data.provenance import declared_identity, same_data, version_warnings
+from flows.data.store import ImageSet, open_images
 from flows.errors import FlowsError
 from flows.ingest import versions
 from flows.ingest.prepare import prepare
@@ -55,31 +56,13 @@ def test_a_record_vouches_for_dark_images_and_remembers_5_bits(tmp_path, caplog)
 
 def test_another_version_warns_and_an_unknown_one_does_not(tmp_path):
     newer = open_images(prepare_as(tmp_path, "x.npy", noise(4), "Chrabaszcz"), "valid").identity()
-    (warning,) = provenance_warnings(declared_identity("oord"), newer)
+    (warning,) = version_warnings(declared_identity("oord"), newer)
     assert "trained on the van-den-oord" in warning and "chrabaszcz" in warning
     for trained_on in (None, declared_identity("chrabaszcz"), declared_identity("unknown")):
-        assert provenance_warnings(trained_on, newer) == []
+        assert version_warnings(trained_on, newer) == []
     assert not same_data(declared_identity("oord"), declared_identity("oord"))
     with pytest.raises(FlowsError, match="did you mean 'chrabaszcz'"):
         declared_identity("chrabascz")
-
-
-def test_training_data_warns_even_reordered_or_in_part():
-    train = noise(200)
-    for seen in (train, train[::-1], train[:5]):
-        assert "training data" in provenance_warnings(identity(train), identity(seen))[0]
-    assert not same_data(identity(train), identity(train[::-1]))
-    other = noise(200, seed=1)
-    train[0] = other[0] = 0  # a blank image in both means nothing
-    assert provenance_warnings(identity(train), identity(other)) == []
-
-
-def test_parts_of_one_file_warn_only_if_they_overlap():
-    whole = ImageSet.from_array(noise(20))
-    trained_on = whole.subset(0, 15).identity()
-    assert provenance_warnings(trained_on, whole.subset(15, 20).identity()) == []
-    assert provenance_warnings(trained_on, whole.subset(14, 20).identity())
-    assert provenance_warnings(trained_on, whole.identity())
 
 
 def test_van_den_oords_version_is_known_by_checksum_and_not_by_name(tmp_path, monkeypatch):

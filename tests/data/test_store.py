@@ -5,7 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from flows.data.store import ArrayOptions, ImageSet, has_split, open_images
+from flows.data.options import ArrayOptions
+from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError
 from tests.ingest.builders import assert_same, noise, npy, npz, planar, write_file, write_folder
 
@@ -151,9 +152,9 @@ def test_changes_to_a_callers_copy_on_write_mapping_survive(tmp_path):
 
 
 def test_subsets_renumber_their_rows():
-    part = ImageSet.from_array(CLEAN).subset(2, 99).subset(1, 4)
+    part = ImageSet.from_array(CLEAN).select(range(2, 12)).select([1, 2, 3])
     assert_same(everything(part), CLEAN[3:6])
-    assert json.loads(json.dumps(part.identity()))["rows"] == [3, 6]
+    assert part.rows.tolist() == [3, 4, 5] and json.loads(json.dumps(part.identity()))["count"] == 3
 
 
 def test_opening_a_file_of_imagenet64s_size_copies_only_a_sample(tmp_path):
@@ -193,7 +194,7 @@ def test_labels_follow_their_images(tmp_path):
         open_images(write_file(tmp_path / "k.npz", keras), "valid"),
         ImageSet.from_array(CLEAN, labels=list(LABELS)),
     ):
-        part = images.subset(2, 99).subset(3, 6)
+        part = images.select(range(2, 12)).select([3, 4, 5])
         assert_same(part.labels(), LABELS[5:8])
         assert (part.classes, part.class_names) == (5, None)
 
