@@ -20,7 +20,6 @@ from flows.models.bound import draw_noise
 from flows.models.model import Model
 from flows.models.registry import resolve_spec
 from flows.models.spec import ModelSettings
-from flows.models.sums import in_bits
 from flows.nn import scope
 from flows.version import __version__
 
@@ -107,7 +106,7 @@ def differences_from_cpu() -> tuple[float, float]:
 
     log_w, gradient = (found.numpy() for found in model.graph(step)(weights, levels, *noise))
     return (
-        float(in_bits(np.abs(log_w - true_log_w.numpy()).max(), model.dims)),
+        float(model.space.per_dim(np.abs(log_w - true_log_w.numpy()).max(), model.dims)),
         float(np.linalg.norm(gradient - true_gradient) / np.linalg.norm(true_gradient)),
     )
 

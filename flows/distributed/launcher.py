@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,33 +16,34 @@ from flows.errors import FlowsError
 
 _GET_MPI = "load your cluster's MPI module, or run `pip install mpich`"
 _OPEN_MPI = "Open MPI's mpirun"
-# The variable in which each launcher states the number of ranks. Slurm is last: mpiexec may run inside it.
-_SIZE_VARIABLES = {
-    "OMPI_COMM_WORLD_SIZE": _OPEN_MPI,
-    "MV2_COMM_WORLD_SIZE": "MVAPICH's mpirun",
-    "PMI_SIZE": "a PMI launcher (--ranks, MPICH's or Intel's mpiexec, or srun)",
-    "SLURM_STEP_NUM_TASKS": "srun",
-}
-_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID")  # launchers that do not state it
+# The variables in which each launcher states the size and the rank. Slurm is last: mpiexec may run inside it.
+_LAUNCHERS = [
+    (_OPEN_MPI, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("MVAPICH's mpirun", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"),
+    ("a PMI launcher (--ranks, MPICH's or Intel's mpiexec, or srun)", "PMI_SIZE", "PMI_RANK"),
+    ("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+]
+_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID")  # of launchers that do not state the size
 _SHORTEST_WAIT, _LONGEST_WAIT = 25.0, 1e6  # seconds to wait for the other ranks to start
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """What started this process, and how many ranks it says there are."""
+    """What started this process. `size` and `rank` are None if it does not state them before MPI starts."""
 
     name: str
     size: int | None
+    rank: int | None
 
 
 def find_launch() -> Launcher | None:
     """None if this process was started by hand."""
-    for variable, name in _SIZE_VARIABLES.items():
-        if os.environ.get(variable, "").isdecimal():
-            return Launcher(name, int(os.environ[variable]))
-    if any(variable in os.environ for variable in _RANK_VARIABLES):
-        return Launcher("an MPI launcher", None)
-    return None
+    numbers = {name: int(value) for name, value in os.environ.items() if re.fullmatch(r"\d{1,9}", value)}
+    rank = next((numbers[variable] for variable in _RANK_VARIABLES if variable in numbers), None)
+    for name, size_variable, rank_variable in _LAUNCHERS:
+        if size_variable in numbers:
+            return Launcher(name, numbers[size_variable], numbers.get(rank_variable, rank))
+    return None if rank is None else Launcher("an MPI launcher", None, rank)
 
 
 def load_mpi() -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flows.backend import tf
 from flows.errors import FlowsError
-from flows.runs.checkpoints import config_in, run_id_of
+from flows.runs.checkpoints import config_in
 
 log = logging.getLogger("flows")
 
@@ -50,7 +50,7 @@ class Mirror:
                     config = config_in(file)
                 if config is None:
                     continue
-                if run_id_of(config) != run_id:
+                if config.get("run_id") != run_id:
                     raise FlowsError(
                         f"--mirror {self._place} holds checkpoints of another run: choose another --mirror"
                     )

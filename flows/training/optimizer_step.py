@@ -11,12 +11,12 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import get_args
 
 import numpy as np
 
-from flows.backend import as_traced, tf, tf32
+from flows.backend import tf
 from flows.distributed import Group
 from flows.errors import FlowsError, unknown
 from flows.models.batching import Graph
@@ -113,7 +113,7 @@ class Updater:
         self._measure = Graph(self._measure_graph, jit_compile=True)
         self._update = Graph(self._update_graph, jit_compile=True)
         self._move = Graph(self._move_graph, jit_compile=True)
-        self._direction = _with_control_flow(self._direction_graph)
+        self._direction = Graph(self._direction_graph)
 
     def reset(self) -> None:
         """Give the optimiser its initial state."""
@@ -283,17 +283,6 @@ def select(paths: Collection[str], prefixes: Iterable[str], flag: str) -> set[st
             raise unknown(f"{flag} path", prefix, {"/".join(path.split("/")[:depth]) for path in paths})
         chosen |= under
     return chosen
-
-
-def _with_control_flow(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """Like `Graph`, but on TensorFlow's usual executor: on one core, `Graph`'s deadlocks at a `tf.cond`."""
-    traced = tf.function(function, autograph=False)
-
-    def call(*arguments: tf.Tensor) -> tf.Tensor:
-        with as_traced(), tf32(False), tf.experimental.function_executor_type("DEFAULT"):
-            return traced(*arguments)
-
-    return call
 
 
 def _stored_as(name: str, path: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ import pytest
 
 from flows.backend import tf
 from flows.errors import FlowsError
-from flows.families.swift import Dense
+from flows.families.swift_network import Dense
 from flows.nn.layout import Layout
 from flows.training.config import OptimizerOptions
 from flows.training.optimizer_step import Updater
