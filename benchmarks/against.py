@@ -67,8 +67,9 @@ def turns(tree: Path, name: str, flags: Flags) -> Generator[float, None, None]:
     arguments = name, str(flags.data.resolve()), flags.pairs, time.time()
     command = [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r})['measure']{arguments}"]
     pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    environment = os.environ | {"PYTHONPATH": str(tree), "FLOWS_CACHE": "off"}  # every start is a first one
     with tempfile.TemporaryDirectory() as folder:
-        process = subprocess.Popen(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(tree)}, **pipes)
+        process = subprocess.Popen(command, cwd=folder, env=environment, **pipes)
         assert process.stdout
         try:
             for line in process.stdout:

@@ -33,7 +33,7 @@ def main(data: Path, /, logdir: Path = Path("runs", NAME)) -> None:
     config = {k: v for k, v in stored.config.items() if k not in ("logdir", "run_id", "data", "images")}
     record = stored.data["record"] | {"source": ["CIFAR-10, all 50,000 training images"]}
     state = {"seconds": stored.state["seconds"], "probe": {"ema": probe(model, model.weights)}}
-    identity = {k: v for k, v in stored.data.items() if k != "file"} | {"record": record}
+    identity = stored.data | {"record": record}
     packed = dataclasses.replace(stored, config=config, data=identity, state=state)
     path = write_checkpoint(BUNDLED / f"{NAME}.safetensors", packed)
     print(f"wrote {path.name}: {path.stat().st_size / 1e6:.2f} MB, {result.seconds / 60:.0f} minutes")
