@@ -20,7 +20,7 @@ from flows.errors import FlowsError, unknown
 from flows.gate import Output, guard
 from flows.runs.checkpoints import bundled, find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
-from flows.training.settings import training_facts
+from flows.training.settings import recipe_facts, training_facts
 from flows.using.grids import write_grid
 
 Facts = dict[str, Any]
@@ -153,7 +153,7 @@ def _preset(name: str | None, arrays: ArrayOptions) -> Facts:
         "images": show_shape(shape),
         "parameters": Model(spec).layout.size,
         "model": spec.given(),
-        "training": training_facts(name),
+        "training": recipe_facts(preset.recipe),
     }
 
 
