@@ -9,7 +9,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import cv2
 import numpy as np
@@ -30,20 +30,20 @@ Members = dict[int, np.ndarray]  # for each origin the positions of its rows; th
 def find_copies(staging: Staging, rows: np.ndarray, shape: Shape, has_classes: bool) -> np.ndarray:
     """For each row, whether it is part of a copy. With `has_classes`, two class folders are never copies."""
     origins, members = list(staging.origins), positions_by(rows["origin"])
+    members = {origin: at for origin, at in members.items() if rows["start"][at].min() >= 0}  # were read
+    size_ranks = _size_ranks(origins, members, rows, shape)
 
-    def preference(origin: int) -> tuple:
-        """The most complete first, then those of the wanted size, the largest, and the least nested."""
-        sizes = rows["size"][members[origin]]
-        is_resized, depth = (sizes != shape[:2]).any(), origins[origin].folders.count("/")
-        return -len(sizes), is_resized, -sizes.prod(1).mean(), depth, members[origin][0]
+    def fullest_first(origin: int) -> tuple:
+        return -len(members[origin]), origins[origin].folders.count("/"), members[origin][0]
 
-    subsets: dict[Subset, Members] = collections.defaultdict(dict)
-    for origin in sorted(members, key=preference):
-        if rows["start"][members[origin]].min() >= 0:
-            subsets[origins[origin].subset][origin] = members[origin]
     is_copy, example = np.zeros(len(rows), bool), ""
-    for subset, find in itertools.product(subsets.values(), (_identical, _resized)):
-        for copy, original in find(staging, rows, subset, shape):
+    searches: list[tuple[Callable, Callable]] = [(_identical, fullest_first), (_resized, size_ranks.get)]
+    for find, preference in searches:
+        subsets: dict[Subset, Members] = collections.defaultdict(dict)
+        for origin in sorted(members, key=preference):
+            if not is_copy[members[origin][0]]:
+                subsets[origins[origin].subset][origin] = members[origin]
+        for copy, original in itertools.chain(*(find(staging, rows, s, shape) for s in subsets.values())):
             if not (has_classes and _are_two_classes(origins[copy], origins[original])):
                 is_copy[members[copy]] = True
                 example = example or f"{origins[copy].location} repeats {origins[original].location}"
@@ -52,6 +52,21 @@ def find_copies(staging: Staging, rows: np.ndarray, shape: Shape, has_classes: b
             "left out %s images that the source holds twice: %s", f"{is_copy.sum():,}", printable(example)
         )
     return is_copy
+
+
+def _size_ranks(origins: list[Origin], members: Members, rows: np.ndarray, shape: Shape) -> dict[int, list]:
+    """Sort keys that put the wanted size first, and then the largest. Two origins are compared by the
+    outermost folders in which their paths differ, so that all classes are taken from the same copy."""
+    totals: dict[tuple, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
+    folders_above = {}
+    for origin, positions in members.items():
+        path, sizes = (*origins[origin].location.split("/"), origin), rows["size"][positions]
+        own = np.array([len(sizes), (sizes != shape[:2]).any(1).sum(), sizes.prod(1).sum()], float)
+        folders_above[origin] = [path[: end + 1] for end in range(len(path))]
+        for folder in folders_above[origin]:
+            totals[folder] += own
+    rank = {f: (resized > 0, -area / count, str(f[-1])) for f, (count, resized, area) in totals.items()}
+    return {origin: [rank[folder] for folder in folders] for origin, folders in folders_above.items()}
 
 
 def _identical(

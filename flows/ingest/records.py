@@ -227,30 +227,23 @@ def read_lmdb(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
             if not are_encoded and not (len(set(map(len, first))) == 1 and flat_shape(len(first[0]))):
                 return
             # Bare pixels are keyed by numbers that are not padded, so that the database has 10 before 2.
-            keys = (
-                None if are_encoded else sorted((key for key, _ in _lmdb_items(lmdb, file)), key=_key_order)
-            )
+            keys = None if are_encoded else sorted((k for k, _ in _lmdb_items(lmdb, file)), key=_key_order)
             for key, value in _lmdb_items(lmdb, file, keys):
-                location, row = (
-                    f"{entry.location}, key {key[:80].decode('latin-1')}",
-                    np.frombuffer(value, np.uint8),
-                )
-                image = value if are_encoded else Decoded(channels_last(row[None], layout, location))
-                series = re.fullmatch(
-                    rb"(\d{1,4})-\d+", key
-                )  # SIZE-INDEX, where each image has several sizes
-                yield Chunk(
-                    location,
-                    image,
-                    Metadata(split=split, series=series[1].decode() if series else ""),
-                    class_name,
-                )
+                location, row = f"{entry.location}, key {_text(key)}", np.frombuffer(value, np.uint8)[None]
+                image = value if are_encoded else Decoded(channels_last(row, layout, location))
+                size, _, index = _text(key).partition("-")  # as keyed where each image has several sizes
+                series = size if len(size) <= 4 and index.isdigit() else ""
+                yield Chunk(location, image, Metadata(split=split, series=series), class_name)
         except lmdb.Error as error:
             raise ValueError(error) from error
 
 
+def _text(key: bytes) -> str:
+    return key[:80].decode("latin-1")
+
+
 def _key_order(key: bytes) -> bytes:
-    return names.natural_key(key.decode("latin-1"))
+    return names.natural_key(_text(key))
 
 
 def _lmdb_items(lmdb: Any, file: IO[bytes], keys: list[bytes] | None = None) -> Iterator[tuple[bytes, bytes]]:

@@ -71,44 +71,50 @@ def is_pixel_table(entry: FileEntry) -> bool:
 
 
 def read_pixel_table(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:
-    """A row of pixels for each image, as on Kaggle. Without a header, a spare first column is the label."""
+    """A row of pixels for each image, as on Kaggle, and perhaps a column of labels."""
     lines: Iterator[Line] = read_lines(entry.stream(), entry.location)
     lines = itertools.dropwhile(lambda line: len(line.cells) < 64, lines)  # a title
     if (first := next(lines, None)) is None:
         return
     header = [column_name(cell) for cell in first.cells]
-    if any(re.search("[a-z]", name) and not re.fullmatch(r"[\d.e+_]+", name) for name in header):
-        pixels = [at for at, name in enumerate(header) if re.search(r"\d$", name) and "unnamed" not in name]
-        label = [header.index(name) for name in LABEL_KEYS if name in header][:1]
+    has_names = not all(re.fullmatch(r"[\d.e+_]+", name) for name in header)
+    if has_names:
+        columns = [header.index(name) for name in LABEL_KEYS if name in header][:1]
+        has_label = bool(columns)
+        columns += [at for at, name in enumerate(header) if name[-1:].isdigit() and "unnamed" not in name]
     else:
-        lines, label = itertools.chain([first], lines), [] if arrays.flat_shape(len(header)) else [0]
-        pixels = list(range(len(label), len(header)))
-    if (shape := arrays.flat_shape(len(pixels))) is None:
-        raise FlowsError(f"{entry.location} has {len(pixels)} columns of pixels, which make no square image")
-    columns = pixels + label * context.options.labels
-    with tempfile.TemporaryFile(dir=context.scratch) as file:
+        columns, has_label = list(range(len(header))), not arrays.flat_shape(len(header))
+        lines = lines if header == list(map(str, columns)) else itertools.chain([first], lines)
+    table, labels = _mapped_table(lines, columns, entry.location, context.scratch), None
+    if has_label:  # without a header it may be the last column, if the first is a blank corner pixel
+        is_last = not has_names and np.ptp(table[:, 0]) == 0 < np.ptp(table[:, -1])
+        table, labels = (table[:, :-1], table[:, -1]) if is_last else (table[:, 1:], table[:, 0])
+    if (shape := arrays.flat_shape(table.shape[1])) is None:
+        raise FlowsError(f"{entry.location} has {len(columns)} columns, which make no square image")
+    if shape[2] == 1:
+        table, context = table.reshape(-1, *shape), context.with_options(layout="nhwc")
+        table = table.swapaxes(1, 2) if is_emnist(entry) else table
+
+    def checked(count: int) -> np.ndarray | None:
+        return None if labels is None else checked_labels(labels, count, entry.location)
+
+    yield from _chunks(table, entry, context, Metadata(), checked)
+
+
+def _mapped_table(lines: Iterator[Line], columns: list[int], name: str, scratch: Path) -> np.ndarray:
+    """These columns as float32 [rows, columns], in a temporary file."""
+    with tempfile.TemporaryFile(dir=scratch) as file:
         for number, cells in lines:
             try:
                 file.write(np.array([cells[at] for at in columns], np.float32).data)
             except (ValueError, IndexError) as error:
                 cause = error if isinstance(error, ValueError) else f"it has only {len(cells)} cells"
-                raise FlowsError(f"{entry.location}, row {number}: {cause}") from error
-        count = file.tell() // (4 * len(columns))
-        if not count:
-            return
+                raise FlowsError(f"{name}, row {number}: {cause}") from error
+        if not file.tell():
+            raise FlowsError(f"{name} has no rows of pixels")
+        shape = file.tell() // (4 * len(columns)), len(columns)
         file.seek(0)
-        table = arrays.map_array(file, Header((count, len(columns)), False, np.dtype("f4")), entry.location)
-    images = table[:, : len(pixels)]
-    if shape[2] == 1:
-        images = images.reshape(-1, *shape).swapaxes(1, 2) if is_emnist(entry) else images.reshape(-1, *shape)
-        context = context.with_options(layout="nhwc")
-    yield from _chunks(
-        images,
-        entry,
-        context,
-        Metadata(),
-        lambda n: checked_labels(table[:, -1], n, entry.location) if label else None,
-    )
+        return arrays.map_array(file, Header(shape, False, np.dtype(np.float32)), name)
 
 
 def read_npy(entry: FileEntry, context: ReadContext) -> Iterator[Chunk]:

@@ -376,6 +376,14 @@ def test_an_lmdb_of_bare_pixels_is_read_in_the_order_of_its_numbers(tmp_path, mo
         prepared(tmp_path / "train.lmdb")
 
 
+def test_a_table_of_pixels_may_have_its_labels_last_and_numbers_as_its_header(tmp_path):
+    digits = noise(5, (8, 8, 1))
+    digits[:, 0, 0] = 0
+    np.savetxt(tmp_path / "a.csv", [range(65), *np.c_[digits.reshape(5, -1), range(5)]], "%d", ",")
+    assert_same(prepared(tmp_path / "a.csv", labels=True)[0], digits)
+    assert np.load(tmp_path / "out/images.labels.npy").tolist() == [0, 1, 2, 3, 4]
+
+
 def test_emnist_is_turned_upright(tmp_path):
     letters = noise(3, (28, 28, 1))
     source = write_file(tmp_path / "emnist-letters-test-images-idx3-ubyte", idx(letters.swapaxes(1, 2)))

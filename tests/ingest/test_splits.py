@@ -139,6 +139,15 @@ def test_of_several_sizes_the_wanted_or_else_the_largest_is_taken(tmp_path, size
     assert record["class_names"] == ["cat", "dog"] and not (record["resizing"] or {}).get("enlarged")
 
 
+def test_all_classes_come_from_one_copy_even_if_some_are_larger_in_another(tmp_path):
+    small = IMAGES[:, :4, :4]
+    full = classes([*at_side(small[:4], 16), *at_side(small[4:8], 64)], "full/")
+    source = write_folder(tmp_path / "s", full | classes(at_side(small, 32), "32/"))
+    images, record = prepared(source, size=8, labels=True)
+    assert_same(images, prepared(source / "full", size=8)[0])
+    assert record["class_names"] == ["cat", "dog"]
+
+
 def test_other_pictures_under_the_same_names_all_stay(tmp_path):
     files = pngs(at_side(IMAGES[:8], 16), "16/{}.png") | pngs(at_side(IMAGES[8:16], 32), "32/{}.png")
     assert len(prepared(write_folder(tmp_path / "s", files), size=16)[0]) == 16
