@@ -31,6 +31,7 @@ FAMILIES = {  # sized for some minutes on one core
     "glow": f"--model glow --filters 64 --steps-per-level 8 --lr 5e-3 {SHORT_RUN}",
     "realnvp": f"--model realnvp --filters 16 --blocks 1 --lr 5e-3 {SHORT_RUN}",
     "tarflow": f"--model tarflow-tiny --blocks 1 --lr 3e-3 --weight-decay 0 {SHORT_RUN}",
+    "jet": f"--model jet-tiny --lr 3e-3 {SHORT_RUN}",
 }
 OPTIMIZERS = ("adam", "soap")
 CODECS = {
@@ -51,7 +52,7 @@ class Flags:
     cores: int = 1
     """Cores for each run."""
     test_images: int = 500
-    """How many of the test images score the last checkpoint."""
+    """How many of the test images score the best checkpoint."""
     families: tuple[str, ...] = tuple(FAMILIES)
     """Which to train."""
 
@@ -63,7 +64,7 @@ def codec_bits_per_dim(images: np.ndarray, extension: str, options: list[int]) -
 
 
 def train_and_score(name: str, optimizer: str, data: Path, flags: Flags) -> tuple[list[dict], dict]:
-    """The run's validation lines, and the evaluation of its last checkpoint on the test images."""
+    """The run's validation lines, and the evaluation of its best checkpoint on the test images."""
     run, result = flags.out / f"{name}-{optimizer}", flags.out / f"{name}-{optimizer}.json"
     if not result.exists():
         options = f"{FAMILIES[name]} --optimizer {optimizer} --minutes {flags.minutes} --iw-samples 0"
@@ -102,8 +103,8 @@ def main(flags: Flags) -> None:
             cells = " | ".join(f"{result['step']:,} | {result['bpd']:.3f}" for result in results)
             print(f"| {name} | {results[0]['parameters']:,} | {cells} |", flush=True)
         train, test = open_images(data, "train"), open_images(data, "valid")
-        held_out = train.read(range(len(train))[-CURVE_IMAGES:])
-        images = test.read(range(len(test))[: flags.test_images])
+        subsets = train.sample(CURVE_IMAGES, last=True), test.sample(flags.test_images)  # as the runs chose
+        held_out, images = (subset.read(range(len(subset))) for subset in subsets)
     for (name, codec), style in zip(CODECS.items(), ["--", ":"], strict=True):
         axes.axhline(codec_bits_per_dim(held_out, *codec), color="grey", ls=style, label=name)
         print(f"| {name} | | | {codec_bits_per_dim(images, *codec):.3f} | | |")

@@ -1,7 +1,7 @@
 """The contract of a bijection, and the ways to compose them.
 
 In the examples of this package, `run(bijection, rows)` builds and initialises a bijection and runs it forward
-on one image, and `show` prints tensors flat and rounded.
+on one image, `ready(module)` draws a module's weights, and `show` prints tensors flat and rounded.
 """
 
 from collections.abc import Iterable
@@ -21,9 +21,18 @@ Context: TypeAlias = tf.Tensor | None
 
 
 class Bijection(Module):
-    """An invertible map. Both directions return the value and log|det ∂output/∂input| [N], in nats."""
+    """An invertible map. Both directions return the value and log|det ∂output/∂input| [N], in nats.
 
-    is_guided = False  # whether `inverse` heeds the scope's guidance
+    >>> class Double(Bijection):
+    ...     def forward(self, x, context=None):
+    ...         return 2 * x, tf.reduce_sum(tf.ones_like(x), [1, 2, 3]) * np.log(2)
+    ...     def inverse(self, y, context=None):
+    ...         return y / 2, -self.forward(y)[1]
+    >>> show(*run(Double(), [[1, 2, 3]]))
+    [2.0, 4.0, 6.0] [2.079]
+    """
+
+    is_guided = False  # whether `inverse` follows --guidance
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
         """Declare the parameters for inputs of `shape`, and return the shape of the output."""

@@ -29,7 +29,7 @@ def epochs(count: int, images: int, total_bs: int) -> dict[str, Any]:
 
 
 def settings(**own: Any) -> ModelSettings:
-    """A family's `own` settings with their defaults, beside those that all families take."""
+    """The flags that a family takes, with their defaults: its `own`, and those of all families."""
     shared: dict[str, Any] = dict(
         bits=8, dropout_p=0.0, dequantizer="uniform", extra_dims=0, posterior="flow"
     )
@@ -111,7 +111,7 @@ def build_lifts(spec: ModelSpec) -> tuple[Lift, Lift | None]:
 
 
 def scales(spec: ModelSpec) -> int:
-    """As many resolutions as were asked for, and as often as the image can be halved."""
+    """--scales, or fewer if the image cannot be halved so often."""
     assert spec.scales
     height, width, _ = spec.shape
     return max((n for n in range(1, spec.scales + 1) if height % 2**n == width % 2**n == 0), default=1)

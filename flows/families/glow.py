@@ -40,7 +40,7 @@ from flows.nn.dropout import Dropout
 from flows.nn.layout import value_inside
 from flows.nn.module import Module, Parameter, Shape, constant, normal
 from flows.nn.products import convolve, matmul
-from flows.nn.reuse import reusable
+from flows.nn.reuse import kept_product, reusable
 
 
 def construct(spec: ModelSpec) -> Parts:
@@ -52,11 +52,13 @@ def construct(spec: ModelSpec) -> Parts:
             (), **_step(Norm(per_channel=True), PointwiseLU(), common.build_coupling(spec, style))
         )
 
-    def leave(coarser: Chain) -> dict[str, Bijection]:
+    def factor_out(coarser: Chain) -> dict[str, Bijection]:
         prior = Coupling(dataclasses.replace(style, blocks=0), common.elementwise(spec))
         return dict(split=Channels(), prior=prior, coarser=Parallel([coarser, Chain()]))
 
-    return _parts(spec, lambda count: Chain(step() for _ in range(count)), leave, {}, Rescale(spec.levels))
+    return _parts(
+        spec, lambda count: Chain(step() for _ in range(count)), factor_out, {}, Rescale(spec.levels)
+    )
 
 
 def construct_published(spec: ModelSpec, *, additive: bool = False, top_prior: bool = True) -> Parts:
@@ -65,17 +67,17 @@ def construct_published(spec: ModelSpec, *, additive: bool = False, top_prior: b
     if additive and spec.coupling != "affine":
         raise FlowsError(f"--model-arg additive and --coupling {spec.coupling} both name the map: drop one")
     affine = Additive if additive else SigmoidAffine
-    style = functools.partial(Network, spec.filters, spec.blocks, spec.dropout_p or 0.0)
+    style = functools.partial(GlowNetwork, spec.filters, spec.blocks, spec.dropout_p or 0.0)
 
     def steps(count: int) -> Chain:
         couplings = (common.build_coupling(spec, style, affine) for _ in range(count))
-        return Steps(Step((), **_step(ActNorm(), Orthogonal(), coupling)) for coupling in couplings)
+        return GlowSteps(GlowStep((), **_step(ActNorm(), Orthogonal(), coupling)) for coupling in couplings)
 
-    def leave(coarser: Chain) -> dict[str, Bijection]:
-        prior = Coupling(Layer, Standardize())
+    def factor_out(coarser: Chain) -> dict[str, Bijection]:
+        prior = Coupling(GlowConv, Standardize())
         return dict(split=Channels(), prior=prior, swap=Swap(), coarser=Parallel([Chain(), coarser]))
 
-    return _parts(spec, steps, leave, {"top": TopPrior()} if top_prior else {}, Centre(spec.levels))
+    return _parts(spec, steps, factor_out, {"top": TopPrior()} if top_prior else {}, Centre(spec.levels))
 
 
 def _step(norm: Bijection, mixing: Bijection, coupling: Coupling) -> dict[str, Bijection]:
@@ -85,15 +87,15 @@ def _step(norm: Bijection, mixing: Bijection, coupling: Coupling) -> dict[str, B
 def _parts(
     spec: ModelSpec,
     steps: Callable[[int], Chain],
-    leave: Callable[[Chain], dict[str, Bijection]],
+    factor_out: Callable[[Chain], dict[str, Bijection]],
     top: dict[str, Bijection],
     preprocess: Bijection,
 ) -> Parts:
-    """`leave` gives the end of a scale from the coarser ones, and `top` is the end of the coarsest."""
+    """`factor_out` gives the end of a scale from the coarser ones, and `top` is the end of the coarsest."""
 
     def scales(left: int) -> Chain:
         assert spec.steps_per_level
-        end = top if left == 1 else leave(scales(left - 1))
+        end = top if left == 1 else factor_out(scales(left - 1))
         return Chain((), squeeze=Squeeze(), steps=steps(spec.steps_per_level), **end)
 
     dequant_flow, posterior_flow = common.build_lifts(spec)
@@ -103,7 +105,7 @@ def _parts(
 # The authors' layers
 
 
-class Step(CompiledChain):
+class GlowStep(CompiledChain):
     """Actnorm, a 1×1 convolution with a free matrix, and a coupling."""
 
     @reusable
@@ -115,10 +117,10 @@ class Step(CompiledChain):
         return y, norm_logdet + coupling_logdet
 
 
-class Steps(Chain):
+class GlowSteps(Chain):
     """The steps of one scale. Their matrices are factored together, since each QR takes many GPU kernels."""
 
-    def __init__(self, steps: Iterable[Step]) -> None:
+    def __init__(self, steps: Iterable[GlowStep]) -> None:
         self.steps = list(steps)
         super().__init__(self.steps)
         self.log_abs_det = self.child("log_abs_det", LogAbsDet())
@@ -231,7 +233,9 @@ class TopPrior(Bijection):
     """The same map at the coarsest scale. Its layer reads zeros, so it knows only borders and the context."""
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
-        self.layer = self.child("net", Layer((2 * shape[-1],), 2 * shape[-1], folded_shape(context, shape)))
+        self.layer = self.child(
+            "net", GlowConv((2 * shape[-1],), 2 * shape[-1], folded_shape(context, shape))
+        )
         return shape
 
     def _gaussian(self, x: tf.Tensor, context: Context) -> list[tf.Tensor]:
@@ -247,7 +251,7 @@ class TopPrior(Bijection):
         return y * tf.exp(log_deviation) + mean, sum_per_image(log_deviation)
 
 
-class Layer(Module):
+class GlowConv(Module):
     """(convolution + b) exp(3 logs), all starting at 0 by default. With `fit`, b and logs are an actnorm.
 
     A 3×3 kernel has one more input channel, which is 1 on the padding and 0 inside. A linear map of the
@@ -272,30 +276,31 @@ class Layer(Module):
     def __call__(self, x: tf.Tensor, context: Context = None) -> tf.Tensor:
         weights, (_, height, width, inputs) = self.weights.value, x.shape
         if weights.shape[0] == 1:
-            y = matmul(tf.reshape(x, [-1, inputs]), tf.reshape(weights, [inputs, -1]))
+            y = kept_product(matmul(tf.reshape(x, [-1, inputs]), tf.reshape(weights, [inputs, -1])))
             y = tf.reshape(y, [-1, height, width, weights.shape[-1]])
         else:
             edge = np.pad(np.zeros((height, width), x.dtype.as_numpy_dtype), 1, constant_values=1)
             windows = np.lib.stride_tricks.sliding_window_view(edge, (3, 3))
             kernel, edge_kernel = tf.split(weights, [inputs, 1], 2)
-            y = convolve(x, kernel) + tf.tensordot(tf.constant(windows[..., None]), edge_kernel, 3)
+            y = kept_product(convolve(x, kernel))
+            y += tf.tensordot(tf.constant(windows[..., None]), edge_kernel, 3)
         if self.classes is not None:
             y += tf.tensordot(context, self.classes.value, 1)
         return _shift_and_scale(y, self.bias, self.logs, self.fit)
 
 
-class Network(Module):
+class GlowNetwork(Module):
     """A 3×3 layer, `blocks` 1×1 layers and a 3×3 layer that starts at zero, with ReLU between."""
 
     def __init__(
         self, width: int, blocks: int, dropout_p: float, shape: Shape, outputs: int, context: Shape | None
     ) -> None:
         super().__init__()
-        hidden = functools.partial(Layer, outputs=width, deviation=0.05, fit=True)
+        hidden = functools.partial(GlowConv, outputs=width, deviation=0.05, fit=True)
         self.first = self.child("proj_in", hidden(shape, context=context))
         self.blocks = [self.child(f"block{i}", hidden((width,), kernel=1)) for i in range(blocks)]
         self.dropout = self.child("dropout", Dropout(dropout_p))
-        self.last = self.child("proj_out", Layer((width,), outputs))
+        self.last = self.child("proj_out", GlowConv((width,), outputs))
 
     def __call__(self, x: tf.Tensor, context: Context = None) -> tf.Tensor:
         h = tf.nn.relu(self.first(x, context))

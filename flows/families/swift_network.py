@@ -44,7 +44,7 @@ class Dense(Module):
         return matmul(self.weights.value, x) + self.bias.value
 
 
-class Summary(NamedTuple):
+class PixelSummary(NamedTuple):
     """What the earlier pixels say about this one."""
 
     guess: tf.Tensor
@@ -104,7 +104,7 @@ class PixelNetwork(Module):
         """Each channel less the one before it. These steps vary far less than the channels do."""
         return tf.concat([pixels[:1], pixels[1:] - pixels[:-1]], 0)
 
-    def summarize(self, view: View, colours: tf.Tensor | None, extra: tf.Tensor | None) -> Summary:
+    def summarize(self, view: View, colours: tf.Tensor | None, extra: tf.Tensor | None) -> PixelSummary:
         around = view.look("colours", colours, NEIGHBOURS)
         inside = [tf.cast(view.inside(*offset), around[0].dtype) for offset in NEIGHBOURS]
         count, grey = inside[0] + inside[1], self.colours(0 * around[0] + self.levels / 2)
@@ -117,7 +117,7 @@ class PixelNetwork(Module):
             earlier = view.look(f"block{i}", h[: self.shared], _block_offsets(i))
             h += contract(self.activation(expand(tf.concat([h, *earlier], 0))))
         heads = self.heads(self._apply_dropout(h, view))
-        return Summary(guess + spread * self.guess(h), spread, tf.split(heads, self.channels))
+        return PixelSummary(guess + spread * self.guess(h), spread, tf.split(heads, self.channels))
 
     def _input_features(
         self, view: View, around: list[tf.Tensor], centre: tf.Tensor, differences: tf.Tensor
@@ -144,7 +144,9 @@ class PixelNetwork(Module):
         by_image = tf.reshape(tf.transpose(h), [-1, view.height * view.width, h.shape[0]])
         return tf.transpose(tf.reshape(self.dropout(by_image), [-1, h.shape[0]]))
 
-    def mixture(self, summary: Summary, earlier: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def mixture(
+        self, summary: PixelSummary, earlier: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Logits, means and log-scales [K, P] of the channel that follows the `earlier` ones, each [P]."""
         channel, k = len(earlier), self.components
         h, guess, spread = summary.heads[channel], summary.guess[channel], summary.spread[channel]

@@ -25,7 +25,7 @@ from flows.nn.dropout import salted_keys
 from flows.nn.layers import Linear
 from flows.nn.layout import bind
 from flows.nn.module import Module, Shape, constant, normal
-from flows.nn.reuse import reusable
+from flows.nn.reuse import in_turn, reusable
 from flows.nn.transformer import Cache, TransformerBlock, dense
 
 HEAD_WIDTH = 64
@@ -119,10 +119,10 @@ class TransformerAffine(Bijection):
 
     @contextlib.contextmanager
     def _layer_by_layer(self) -> Iterator[None]:
-        """Make each layer a unit, so that training holds the activations of only one at a time.
+        """Compile each layer on its own, so that training holds the activations of only one at a time.
 
-        The inverse has to be one program, which updates its caches in place. So the block is a unit too, and
-        gets its weights as one slice.
+        The inverse has to be one program, which updates its caches in place. So this module gets its weights
+        as one flat slice, which the forward pass hands out to the layers here.
         """
         weights = (scope.current().values or {}).get(self)
         if weights is None:
@@ -170,10 +170,7 @@ class CausalTransformer(Module):
         return positions + self.embed_context(tf.concat([context, following], -1))
 
     def __call__(self, x: tf.Tensor, context: Context) -> tf.Tensor:
-        h = self.embed(x) + self.offsets(context)
-        for layer in self.layers:
-            h = layer(h)
-        return self.last(h)
+        return self.last(in_turn(self.layers, self.embed(x) + self.offsets(context)))
 
     def empty_caches(self, batch: tf.Tensor, dtype: tf.DType) -> list[Cache]:
         length, width = self.positions.shape

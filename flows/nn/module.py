@@ -85,7 +85,7 @@ class Module:
     [2.0, 6.0]
     """
 
-    is_unit = False  # whether the class has @reusable methods
+    is_unit = False  # whether the class has @reusable methods, which compile once for all modules alike
 
     def __init__(self) -> None:
         self.members: dict[str, Parameter | Module] = {}
@@ -132,7 +132,7 @@ class Module:
     def __repr__(self) -> str:
         """The tree of members by name. Neighbours that are alike share a line."""
         lines = []
-        for _, run in itertools.groupby(self.members.items(), _likeness):
+        for _, run in itertools.groupby(self.members.items(), _grouping_key):
             (name, member), *others = run
             lines.append(
                 f"{name} to {others[-1][0]}: {len(others) + 1} × {member}" if others else f"{name}: {member}"
@@ -143,7 +143,7 @@ class Module:
 
 
 class Fault(FlowsError):
-    """A layer is not what it claims. It does not know its own path, so `naming_faults` adds that."""
+    """A layer broke its contract. A layer does not know its own path, so `naming_faults` adds that."""
 
     def __init__(self, layer: object, problem: str) -> None:
         super().__init__(f"{type(layer).__name__}: {problem}")
@@ -159,7 +159,7 @@ def naming_faults(root: Module) -> Iterator[None]:
         raise FlowsError(f"{path} ({type(fault.layer).__name__}): {fault.problem}") from None
 
 
-def _likeness(entry: tuple[str, Parameter | Module]) -> str:
+def _grouping_key(entry: tuple[str, Parameter | Module]) -> str:
     name, member = entry
     return name if isinstance(member, Parameter) else f"{name.rstrip('0123456789')} {member}"
 

@@ -45,7 +45,7 @@ def test_examples_print_what_they_say(name):
 
 
 def test_every_public_class_has_an_example():
-    public = [getattr(flows, name) for name in flows.__all__ if name != "Bijection"]
+    public = [getattr(flows, name) for name in flows.__all__]
     ours = [kind for kind in public if getattr(kind, "__module__", "") in MODULES]
     assert (
         len(ours) > 15

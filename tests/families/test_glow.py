@@ -21,7 +21,7 @@ def test_agrees_with_the_authors_program(shared, tmp_path, name, size, bits):
     nats = 2e-5 * model.dims * np.log(2)
     np.testing.assert_allclose(forward.log_weight, expected["log_weight"], atol=nats, rtol=0)
     np.testing.assert_allclose(model.parts.flatten(forward.latent), expected["latent"], atol=2e-4, rtol=0)
-    off = model.generate(model.weights, expected["sample_latent"]).numpy() - model.to_levels(
+    off = model.generate(model.weights, expected["sample_latent"]).numpy() - model.space.to_model(
         expected["sample"]
     )
     assert np.abs(off).max() <= 1 and np.abs(off).mean() < 0.002  # a value on a bin's edge may round over
@@ -93,6 +93,7 @@ def test_the_density_of_each_label_integrates_to_one(preset):
     assert np.abs(ratios[0] - ratios[1]).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_factoring_a_scales_matrices_together_changes_neither_log_w_nor_its_gradient(monkeypatch):
     sizes = ModelSettings(filters=4, scales=1, steps_per_level=3)
     model, rng = flows.Model(Code().describe("glow-cifar10", (2, 2, 1), sizes)), np.random.default_rng(0)
@@ -109,5 +110,5 @@ def test_factoring_a_scales_matrices_together_changes_neither_log_w_nor_its_grad
         return tf.concat([logdet, tape.gradient(logdet, weights)], 0)
 
     together = model.graph(value_and_gradient)(weights)
-    monkeypatch.setattr(glow.Steps, "forward", flows.Chain.forward)
+    monkeypatch.setattr(glow.GlowSteps, "forward", flows.Chain.forward)
     np.testing.assert_allclose(together, value_and_gradient(weights), rtol=1e-8, atol=1e-10)

@@ -103,7 +103,11 @@ def test_a_tarflow_of_another_size_has_the_same_density(tmp_path, patch, side, c
     model = flows.load(
         import_checkpoint(save_pth(tmp_path / "m.pth", wrapped), tmp_path / "out", noise_std=0)
     )
-    assert (model.shape, model.spec.classes, model.has_bound) == ((side * patch,) * 2 + (channels,), 5, True)
+    assert (model.shape, model.spec.classes, model.space.has_score) == (
+        (side * patch,) * 2 + (channels,),
+        5,
+        True,
+    )
     x = noise_images(2, shape=model.shape)
     forward = model.forward(model.weights, x, [np.zeros(x.shape)], [3, -1])
     for row, label in enumerate([[3], slice(None)]):
