@@ -7,7 +7,7 @@ import numpy as np
 from flows.backend import tf
 from flows.bijections.base import Bijection, Shapes, Value
 from flows.bijections.jacobian import flat
-from flows.models import claims
+from flows.models import layer_checks
 from flows.nn import scope
 from flows.nn.layout import Layout, bind, randomize
 from flows.nn.module import Fault, Shape
@@ -58,18 +58,18 @@ def check_bijection(
     if size > MAX_ELEMENTS:
         raise ValueError(f"{size} elements are too many for a full Jacobian: use at most {MAX_ELEMENTS}")
 
-    strict = claims.Tolerance(value=tolerance, logdet=tolerance, outliers=0, largest=math.inf)
+    strict = layer_checks.Tolerance(value=tolerance, logdet=tolerance, outliers=0, largest=math.inf)
     try:
         with bind(bijection, tf.constant(weights)):
             if (found := _shapes(bijection.forward(x, context)[0])) != declared:
                 raise Fault(bijection, f"build promised {declared}, but forward gave {found}")
             for batch in [(x, context), tf.nest.map_structure(_reversed, (x, context))]:  # each comes first
-                claims.check_batch_independence(bijection, bijection.forward, batch, strict)
-                claims.check_log_determinant(bijection, *batch, strict)
-            claims.check_inverse(bijection, x, context, strict)
+                layer_checks.check_batch_independence(bijection, bijection.forward, batch, strict)
+                layer_checks.check_log_determinant(bijection, *batch, strict)
+            layer_checks.check_inverse(bijection, x, context, strict)
     except Fault as fault:
         raise AssertionError(str(fault)) from None
-    except claims.Overflow:
+    except layer_checks.Overflow:
         raise AssertionError(f"{type(bijection).__name__} gives values that are not finite") from None
 
 

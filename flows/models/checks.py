@@ -2,7 +2,7 @@
 
 A second copy of the model is initialised on a few images, and walked from data to latent to find the inputs
 of the user's layers. Each layer is then checked on those inputs with its weights perturbed, because a layer
-that starts as the identity passes any check. The checks are in `claims`.
+that starts as the identity passes any check. The checks are in `layer_checks` and `density_checks`.
 """
 
 import contextlib
@@ -20,10 +20,11 @@ from flows.bijections.context import fold_context
 from flows.bijections.coupling import Coupling, Elementwise
 from flows.bijections.jacobian import flat
 from flows.errors import FlowsError
-from flows.models import claims
+from flows.models import layer_checks
 from flows.models.bound import Forward, build_forward, draw_noise
-from flows.models.claims import Overflow, check_density
+from flows.models.density_checks import check_density
 from flows.models.graphs import ModelGraphs
+from flows.models.layer_checks import Overflow
 from flows.models.lifts import FlowLift, Lift
 from flows.models.parts import Parts
 from flows.models.probe import probe_inputs
@@ -118,23 +119,23 @@ def _logdet_faults(cases: list[Case]) -> dict[type, str | None]:
 
 def _check_without_jacobian(layer: Any, x: Any, *rest: Any) -> None:
     if isinstance(layer, Elementwise):
-        claims.check_elementwise(layer, x)
+        layer_checks.check_elementwise(layer, x)
         return
-    claims.check_batch_independence(layer, functools.partial(_run, layer), (x, *rest))
+    layer_checks.check_batch_independence(layer, functools.partial(_run, layer), (x, *rest))
     if isinstance(layer, Bijection):
         with contextlib.suppress(NotImplementedError):  # a flow that only scores needs no inverse
-            claims.check_inverse(layer, x, *rest)
+            layer_checks.check_inverse(layer, x, *rest)
 
 
 def _check_with_jacobian(layer: Any, x: Any, given: Any) -> None:
     if isinstance(layer, Lift):
-        claims.check_log_q(layer, x, layer.context(given))
+        layer_checks.check_log_q(layer, x, layer.context(given))
     else:
-        claims.check_log_determinant(layer, x, given)
+        layer_checks.check_log_determinant(layer, x, given)
 
 
 def _check_dequantizer(lift: Lift, noise: tf.Tensor, image: tf.Tensor) -> None:
-    claims.check_unit_cube(lift, noise, lift.context(image))
+    layer_checks.check_unit_cube(lift, noise, lift.context(image))
 
 
 def _check_exact(copy: ModelGraphs) -> None:
