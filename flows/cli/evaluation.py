@@ -112,7 +112,7 @@ class Evaluate(ModelFlags):
         work = EvaluationJob(group, model, stored, self.weights, self._images_for(stored), options)
         if not options.json and group.on_chief(lambda: path.is_dir() and os.access(path, os.W_OK)):
             file = file_in_run(path, self.data, work.audit, options.iw_samples)
-            work.options = replace(options, json=file)
+            work.options = replace(work.options, json=file)
             group.on_chief(functools.partial(log.info, "the result goes to %s", file))
         return work.run(stop)
 

@@ -53,7 +53,7 @@ class Evaluator:
                 if group.is_chief:
                     self.drawn += new.draws
                     self._progress.add(new.positions, new.records)
-                    if is_forecast_due and last_round:  # the first round compiles, so the second is timed
+                    if is_forecast_due and last_round and left:  # not the first round, which compiles
                         self._forecast(left / new.draws * (now - last_round))
                         is_forecast_due = False
                     if now - self._saved_at >= self._options.save_every:

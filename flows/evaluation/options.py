@@ -19,7 +19,7 @@ class ScoringOptions(Checked):
     """What to measure, and where to write it."""
 
     iw_samples: Draws = 1024
-    """Importance samples per image, K. An exact model needs only one, whatever K is."""
+    """Importance samples per image, K. For an exact model the default is 1, as more change nothing."""
     limit: Positive | None = None
     """Score only this many images: a fixed pseudo-random sample, which a larger limit extends."""
     seed: Seed = 0

@@ -265,6 +265,7 @@ class Evaluation(NamedByUnit):
             "iw_samples": self.per_image_iw_samples,
             "bits": self.audit["bits"],
             "conditional": int(self.audit["conditional"]),
+            "exact": int(self.audit["exact"]),
         }
         columns = self._columns() | {name: [value] * self.num_images for name, value in same_for_all.items()}
         write_text(path, csv_text([columns, *zip(*columns.values(), strict=True)]))

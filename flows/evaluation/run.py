@@ -112,6 +112,8 @@ class EvaluationJob:
         options: EvaluationOptions,
     ) -> None:
         model.space.require_score()
+        if model.parts.exact and options.iw_samples == EvaluationOptions.iw_samples:
+            options = dataclasses.replace(options, iw_samples=1)  # the default K of an exact model
         self._group, self._stored, self.options = group, stored, options
         self.origin = stored.path
         """The file that the weights came from, whose run knows the training images."""

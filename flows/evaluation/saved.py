@@ -66,11 +66,11 @@ class SavedEvaluation:
         if SCORE_NAMES[unit] not in rows[0]:
             raise FlowsError(f"{path}: the header has no column {' or '.join(SCORE_NAMES.values())}")
         _require_distinct_images(rows)
-        fields = {
+        fields: dict[str, Any] = {
             "unit": unit,
             "iw_samples": _same_in_all(rows, "iw_samples"),
             "bits": _same_in_all(rows, "bits") if unit == BITS else None,
-            "conditional": "conditional" in rows[0] and bool(_same_in_all(rows, "conditional")),
+            **{name: name in rows[0] and bool(_same_in_all(rows, name)) for name in ("conditional", "exact")},
         }
         fields["likelihood"] = "conditional" if fields["conditional"] else "p(x)"
         scores = np.array([row.real(SCORE_NAMES[unit]) for row in rows])

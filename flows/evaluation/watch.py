@@ -105,7 +105,7 @@ def watch(
         )
         if is_scored:
             continue
-        work.options = dataclasses.replace(options, json=file)
+        work.options = dataclasses.replace(work.options, json=file)
         result = work.run(stop, keep_draws=False)
         if options.json:
             group.on_chief(functools.partial(result.write_json, options.json))

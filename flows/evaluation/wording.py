@@ -77,6 +77,7 @@ def remarks(fields: Fields) -> list[str]:
             f"{fields['draws']:,} draws, {saving:.3g} times fewer: {fields['estimate']['images_at_k']} "
             f"images had K, and the others {fields['per_image_iw_samples']}"
         )
-    if arguments := fields["model"].get("model_args"):
+    has_own_code = fields["checked"] is not None
+    if has_own_code and (arguments := fields["model"].get("model_args")):
         lines.append("model arguments: " + ", ".join(show_setting(*item) for item in arguments.items()))
     return lines

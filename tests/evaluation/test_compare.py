@@ -71,7 +71,7 @@ def test_a_csv_as_a_spreadsheet_saves_it_gives_the_same_or_names_the_row(scored,
     lines = ["Results", head.upper(), *rows[::-1], ""]
     file.write_text("\r\n".join(lines).replace(",", ";").replace(".", ","), "utf-8-sig")
     assert compare(first, file).difference == pytest.approx(expected)
-    for faulty in rows[2].replace("0x", "y"), rows[0], rows[2][:-5] + "9,3,0":
+    for faulty in rows[2].replace("0x", "y"), rows[0], rows[2][:-7] + "9,3,0,0":
         file.write_text("\n".join([head, *rows[:2], faulty]))
         with pytest.raises(FlowsError, match=r"b\.csv, row 4"):
             compare(first, file)
