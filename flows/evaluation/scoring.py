@@ -144,7 +144,3 @@ def passes_per_call(model: Model) -> int:
         affordable = 2**38 * workers() // max(1, model.layout.size * model.dims)
         passes = min(passes, max(affordable, max(8, model.micro_batch) * workers()))
     return 2 ** (max(1, min(passes, MAX_VALUES_PER_CALL // model.dims)).bit_length() - 1)
-
-
-def bits_per_dim(model, group, images, labels=None, **options):  # TEMPORARY
-    return score_images(model, group, images, **options)

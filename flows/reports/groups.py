@@ -14,7 +14,7 @@ from flows.evaluation.saved import SavedEvaluation
 from flows.evaluation.sharing import without_paths
 from flows.files import read_json
 from flows.runs.layout import Run
-from flows.training import settings as training_settings
+from flows.training.settings import weight_settings
 from flows.upgrade.run import upgrade_config
 
 _FITTED_TO_DATA = ("mean", "std", "condition_mean", "condition_std")
@@ -78,10 +78,10 @@ def _scored_run(saved: SavedEvaluation) -> ScoredRun:
     spec = {key: value for key, value in fields.get("model", {}).items() if key not in _FITTED_TO_DATA}
     model = {key.removeprefix("model_args."): value for key, value in flattened(spec).items()}
     settings = {"model": model.pop("name")} | model if model else {}
-    settings |= training_settings.weight_settings(config) if config else {"result": saved.name}
+    settings |= weight_settings(config) if config else {"result": saved.name}
     stages = _stages(saved, config)
     for stage in stages[:-1]:
-        earlier = training_settings.weight_settings(_config_of(stage))
+        earlier = weight_settings(_config_of(stage))
         settings |= {f"{stage.path.name}.{name}": value for name, value in earlier.items()}
         seconds = seconds and seconds + stage.read_status().get("seconds", 0)
     if stages[1:]:  # each later stage starts from the run's own earlier one

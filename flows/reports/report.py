@@ -37,7 +37,7 @@ from flows.reports.sources import report_sources
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.layout import Run
 from flows.runs.load import load
-from flows.training import datasets
+from flows.training.datasets import held_out_images
 from flows.using.grids import encode_png, make_grid
 from flows.using.inputs import open_for
 from flows.version import __version__
@@ -153,7 +153,7 @@ def _find_images(
         return open_scored(stored, options.data, scoring, True, options.condition)
     candidates = []
     with contextlib.suppress(FlowsError):
-        candidates.append(datasets.held_out_images(run))
+        candidates.append(held_out_images(run))
     if saved and (fields := saved.fields)["data_path"]:
         # A result names its data from the working folder, or by the file's name alone.
         for folder in Path(), *(images.path.parent for images in candidates if images.path):

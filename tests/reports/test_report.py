@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from flows.data.store import ImageSet
 from flows.reports.charts import curves_of
+from flows.runs.hashes import trained_on
 from flows.runs.layout import Run
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
 
@@ -84,6 +86,19 @@ def test_without_an_evaluation_it_makes_a_quick_one_for_any_number_of_channels(t
     assert "A quick evaluation" in page.text and set(np.load(data)[0].flat) <= set(
         page.pixels("Image 0").flat
     )
+
+
+def test_after_a_holdout_it_scores_the_held_out_images(tmp_path):
+    images = noise_images(60)
+    np.save(data := tmp_path / "train.npy", images)
+    own = ["--model", BELL, "--no-check"]
+    quick = ["--steps", 1, "--total-bs", 4, "--iw-samples", 0, "--sample-count", 0]
+    flows("train", "--data", data, "--logdir", tmp_path / "run", "--holdout", 8, *own, *quick)
+    page = report(tmp_path / "run", *own, "--temperatures", 1)
+    shown = [int(alt.split()[1]) for alt in page.images if alt.startswith("Image")]
+    hashes = ImageSet.from_array(images).hashes()
+    assert len(shown) == 8 and not np.isin(hashes[shown], trained_on(tmp_path / "run")).any()
+    assert str(tmp_path) not in page.text
 
 
 def test_an_estimate_is_called_one(run, data):
