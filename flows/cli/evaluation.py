@@ -16,7 +16,6 @@ from flows.evaluation.inputs import Scored, files_of, ood_outputs, open_ood_sets
 from flows.evaluation.options import EvaluationOptions, ReportOptions, ScoringOptions, WatchOptions
 from flows.gate import Output, guard
 from flows.ingest.image_files import find_images, is_image_files
-from flows.models.code import Code
 from flows.runs.checkpoints import Checkpoint, bundled, find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
 
@@ -185,6 +184,7 @@ class Ood(ModelFlags):
     def execute(self) -> int:
         with job(self.cluster) as group:
             from flows.evaluation.ood import detect_with
+            from flows.models.code import Code
             from flows.runs.load import load_shared
 
             if group.size > 1:  # under mpiexec nothing has checked them yet
@@ -223,6 +223,7 @@ class Report:
         report_sources(self.run, self.page)
 
     def execute(self) -> int:
+        from flows.models.code import Code
         from flows.reports.report import write_report
 
         code = Code(self.model, self.coupling, self.conditioner, self.check, self.edited)

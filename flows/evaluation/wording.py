@@ -37,9 +37,9 @@ def qualifiers(fields: Fields) -> list[str]:
     count, total, lines = fields["num_images"], fields["data"]["count"], []
     if count < total:
         lines.append(f"part of the data: {count:,} of its {total:,} images")
-    if fields["estimate"] and fields["score_tolerance"] is not None:
+    if fields["estimate"]:
         lines.append(
-            f"an estimate, within {fields['score_tolerance']:.2g} of the full evaluation with "
+            f"an estimate, within {fields['tolerance']:g} of the full evaluation with "
             f"{fields['estimate']['confidence']:.0%} confidence"
         )
     if leaked := fields["images_trained_on"]:

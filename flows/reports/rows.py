@@ -9,7 +9,7 @@ from flows.data.provenance import UNKNOWN, version_of
 from flows.evaluation.compare import own_warnings, shared_figures
 from flows.evaluation.figures import standard_error
 from flows.evaluation.units import NamedByUnit
-from flows.evaluation.wording import show_setting
+from flows.evaluation.wording import qualifiers, show_setting
 from flows.reports.groups import ScoredRun
 
 _INCOMPARABLE = {
@@ -122,8 +122,12 @@ def _why_incomparable(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
 def _notes(members: list[ScoredRun]) -> list[str]:
     """The qualifiers and warnings of the runs. One that only some of them have says whose it is."""
     owners: dict[str, list[ScoredRun]] = {}
+    held_out = [(run.saved.fields.get("held_out") or {}).get("score") for run in members]
     for run in members:
-        for text in run.saved.qualifiers + run.saved.data_warnings:
+        texts = run.saved.qualifiers
+        if None not in held_out:  # like the row's own figure, the one without trained-on images is a mean
+            texts = qualifiers(run.saved.fields | {"held_out": {"score": np.array(held_out).mean()}})
+        for text in texts + run.saved.data_warnings:
             owners.setdefault(text, []).append(run)
     notes = [
         text if runs == members else f"seed {', '.join(str(run.seed) for run in runs)}: {text}"
@@ -137,7 +141,8 @@ def _notes(members: list[ScoredRun]) -> list[str]:
 def _name(own: dict[str, Any], settings: list[dict[str, Any]]) -> str | None:
     """Between models nearly every setting differs, so a name has only those that its own model varies."""
     akin = [other for other in settings if other.get("model") == own.get("model")]
-    varied = [show_setting(key, own[key]) for key in _differing(akin) if key in own and key != "result"]
+    akin = [other for other in akin if ("result" in other) == ("result" in own)]  # settings known, or not
+    varied = [show_setting(key, own[key]) for key in _differing(akin) if key in own]
     return " ".join([own["model"], *varied]) if "model" in own else None
 
 

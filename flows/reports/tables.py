@@ -4,6 +4,7 @@ import datetime
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from string import ascii_lowercase
 from typing import Any
 
 from tabulate import tabulate
@@ -60,7 +61,7 @@ class Table:
         best = f"{min(row.score for row in rows):.4f}" if do_compare else None
         columns = {
             "Model": [_latex(row.name) + _latex_marks(self._marks(row)) for row in rows],
-            "Parameters": [_shown(row.parameters, ",") for row in rows],
+            "Params": [_short_count(row.parameters) for row in rows],
             "Seeds": [str(len(row.runs)) for row in rows],
             "Images": [f"{row.num_images:,}" for row in rows],
             "$K$": [str(row.iw_samples or "exact") for row in rows],
@@ -71,12 +72,12 @@ class Table:
             " & ".join(cells) + r" \\" for cells in (columns, *zip(*columns.values(), strict=True))
         )
         below = [r"Mean $\pm$ standard deviation over seeds."] * any(len(row.runs) > 1 for row in rows)
-        below += [_latex(_sentence(text)) for text in self.notes]
-        below += [f"{_latex_marks([n])}{_latex(_sentence(text))}" for n, text in enumerate(footnotes, 1)]
+        below += [_latex(_sentence(text)) for text in self._general_notes()]
+        below += [f"{_latex_marks([mark])}{_latex(_sentence(text))}" for text, mark in footnotes.items()]
         lines = [
             r"% Needs \usepackage{booktabs}. Use it as \begin{table}\centering\input{FILE}\end{table}.",
             r"{\sbox0{%",
-            rf"\begin{{tabular}}{{{'l' + 'r' * (len(columns) - 2) + 'l'}}}",
+            rf"\begin{{tabular}}{{@{{}}{'l' + 'r' * (len(columns) - 2)}l@{{}}}}",
             *(r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
             r"\end{tabular}}%",
             r"\begin{minipage}{\wd0}",
@@ -95,15 +96,22 @@ class Table:
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"groups": [with_unit_names(asdict(row), row.unit) for row in self.groups]}
 
-    def _footnotes(self) -> list[str]:
-        return list(dict.fromkeys(text for row in self.groups for text in row.notes))
+    def _general_notes(self) -> list[str]:
+        """Those that hold for every row need no mark."""
+        shared = [text for text in self.groups[0].notes if all(text in row.notes for row in self.groups)]
+        return shared + self.notes
 
-    def _marks(self, row: TableRow) -> list[int]:
-        footnotes = self._footnotes()
-        return sorted(footnotes.index(text) + 1 for text in row.notes)
+    def _footnotes(self) -> dict[str, str]:
+        """The mark of each other note: a, b, … z, a2, b2, …"""
+        general = self._general_notes()
+        texts = dict.fromkeys(text for row in self.groups for text in row.notes if text not in general)
+        return {text: ascii_lowercase[n % 26] + str(n // 26 + 1) * (n >= 26) for n, text in enumerate(texts)}
+
+    def _marks(self, row: TableRow) -> list[str]:
+        return [mark for text, mark in self._footnotes().items() if text in row.notes]
 
     def _text_footnotes(self) -> list[str]:
-        return [f"({number}) {text}" for number, text in enumerate(self._footnotes(), 1)] + self.notes
+        return self._general_notes() + [f"({mark}) {text}" for text, mark in self._footnotes().items()]
 
     def _grid(self, style: str, escape: Callable[[str], str]) -> str:
         """Every column that is not empty throughout."""
@@ -123,7 +131,7 @@ class Table:
                 if (seconds := row.training_seconds)
                 else "",
                 "K": str(row.iw_samples or "exact"),
-                "notes": " ".join(f"({number})" for number in self._marks(row)),
+                "notes": " ".join(f"({mark})" for mark in self._marks(row)),
             }
             for row in self.groups
         ]
@@ -140,6 +148,14 @@ def _shown(value: object, form: str = ".4f") -> str:
     return "" if value is None else format(value, form)
 
 
+def _short_count(count: int | None) -> str:
+    """31.4M for 31,443,440."""
+    for size, letter in (10**9, "B"), (10**6, "M"), (10**3, "k"):
+        if count and count >= size:
+            return f"{count / size:.1f}{letter}"
+    return _shown(count, "")
+
+
 def _sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
@@ -148,8 +164,8 @@ def _latex(text: str) -> str:
     return one_line(text).translate(str.maketrans(_LATEX)).replace("--", "-{}-")
 
 
-def _latex_marks(numbers: list[int]) -> str:
-    return rf"\textsuperscript{{{','.join(map(str, numbers))}}}" if numbers else ""
+def _latex_marks(marks: list[str]) -> str:
+    return rf"\textsuperscript{{{','.join(marks)}}}" if marks else ""
 
 
 def _latex_score(row: TableRow, best: str | None) -> str:

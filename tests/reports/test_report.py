@@ -106,7 +106,7 @@ def test_an_estimate_is_called_one(run, data):
     flags = ["--iw-samples", 16, "--tolerance", 0.05, "--no-check", "--json", run / "mine.json"]
     flows("evaluate", run, "--data", data, "--model", BELL, *flags)
     text = report(run).text
-    assert f"An estimate, within {read_json(run / 'mine.json')['bpd_tolerance']:.2g}" in text
+    assert "within 0.05" in text
     assert "Histogram of 100 images at K = 2" in text
 
 

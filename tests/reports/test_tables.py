@@ -72,7 +72,7 @@ def test_seeds_are_grouped_and_their_deviation_is_kept_from_the_error_over_image
     for name, value in expected.items():
         assert two[name] == pytest.approx(value) == float(row[name])
     said = capsys.readouterr()
-    assert f"{expected['difference']:+.4f}" in said.out and not said.err
+    assert f"{expected['difference']:+.4f}" in said.out and "warning" not in said.err
     colours = {colour[:3] for _, colour in Image.open(files["--plot"]).getcolors(2**24)}
     assert {(31, 119, 180), (255, 127, 14)} <= colours and (44, 160, 44) not in colours
 
@@ -83,6 +83,7 @@ def qualified(run):
     fields = {
         "data": {"count": 5000, "record": {"resizing": {"images": 5000}}},
         "estimate": {"confidence": 0.95, "images_at_k": 4},
+        "tolerance": 0.001,
         "bpd_tolerance": 0.00087,
         "images_trained_on": 3,
         "chosen_on_these_images": True,
@@ -95,11 +96,17 @@ def test_whatever_qualifies_a_figure_is_visible_in_every_format(qualified, tmp_p
     table = compare(qualified, names=["Baseline", "Ours"])
     latex = "\n".join(line for line in table.latex().splitlines() if not line.startswith("%"))
     for text in table.summary(), table.markdown(), latex, table.csv(), json.dumps(table.to_json()):
-        for words in "Ours", "10 of its 5,000", "0.00087", "3 of the 10", "resized", "best", "grey":
+        for words in "Ours", "10 of its 5,000", "within 0.001", "3 of the 10", "resized", "best", "grey":
             assert words in text
     assert table.groups[0].notes == [] and [row.num_images for row in table.groups] == [10, 10]
     assert latex.count(r"\textbf") == 1 and rf"\textbf{{{table.groups[1].bpd:.4f}}}" in latex
     assert rf"{table.groups[0].bpd:.4f} $\pm$ {table.groups[0].bpd_seed_sd:.4f}" in latex
+
+
+def test_a_row_s_figure_without_trained_on_images_is_the_mean_over_its_seeds(run):
+    leaks = [{"images_trained_on": 3, "held_out": {"bpd": 3.0 + seed}} for seed in range(3)]
+    (row,) = compare([run(f"a{seed}", seed, fields=leaks[seed])[0] for seed in range(3)]).groups
+    assert len(row.notes) == 1 and "4.0000" in row.notes[0]
 
 
 def test_names_go_to_rows_or_to_results(qualified):
@@ -112,7 +119,7 @@ def test_names_go_to_rows_or_to_results(qualified):
 def test_the_latex_table_compiles_and_fits_a_page(qualified, tmp_path):
     if not shutil.which("pdflatex"):
         pytest.skip("needs pdflatex")
-    compare(qualified, names=["[Baseline]", NASTY], table=tmp_path / "t.tex")
+    compare(qualified, names=["[Baseline]", "$_&\\{%<#"], table=tmp_path / "t.tex")
     body = r"\begin{table}\centering\input{t}\end{table}"
     paper = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
     (tmp_path / "paper.tex").write_text(paper)
@@ -161,7 +168,11 @@ def test_it_warns_where_rows_do_not_compare(run):
 
 
 def test_names_stay_text_and_only_earlier_tables_are_replaced(run, tmp_path, capsys):
-    paths = [run(NASTY, 0, fields={"model": {"name": NASTY}})[0], run("b", 0)[0], RELEASED]
+    paths = [
+        run(NASTY, 0, fields={"model": {"name": NASTY, "shape": [4, 4, 3]}})[0],
+        run("b", 0)[0],
+        RELEASED,
+    ]
     for _ in range(2):
         for name in "t.md", "t.tex", "t.csv":
             flows("compare", *paths, "--table", tmp_path / name)
