@@ -104,18 +104,16 @@ def _suffix(flag: str, path: PathLike | None, known: Iterable[str]) -> str:
 
 
 def _read_all(given: list[Result]) -> list[SavedEvaluation]:
+    """The result of a run folder depends on what the other folders hold, so those are chosen together."""
     sources = [_source(result) for result in given]
-    folders = [source for source in sources if isinstance(source, Path) and source.is_dir()]
-    in_folder = dict(zip(folders, choose_results(folders), strict=True))
-    return [
-        in_folder.get(source) or read_evaluation(source) if isinstance(source, Path) else source
-        for source in sources
-    ]
+    chosen = iter(choose_results([source for source in sources if isinstance(source, Path)]))
+    return [next(chosen) if isinstance(source, Path) else source for source in sources]
 
 
 def _source(result: Result) -> Path | SavedEvaluation:
+    """A run folder as it is; anything else as its result."""
     if isinstance(result, Evaluation):
         return SavedEvaluation.from_json(result.to_json())
     if isinstance(result, TrainResult):
-        return Run(result.checkpoint.parents[1]).evaluation
-    return Path(result)
+        return read_evaluation(Run(result.checkpoint.parents[1]).evaluation)
+    return Path(result) if Path(result).is_dir() else read_evaluation(result)

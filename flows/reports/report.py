@@ -39,7 +39,6 @@ from flows.runs.layout import Run
 from flows.runs.load import load
 from flows.training.datasets import held_out_images
 from flows.using.grids import encode_png, make_grid
-from flows.using.inputs import open_for
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -64,7 +63,8 @@ def write_report(run: Path, options: ReportOptions, code: Code) -> Path:
     model = load(stored.path or run, weights, code) if code.names() or is_builtin(stored.spec) else None
     if model and saved and saved.fields["weights_hash"] != model.weights_hash():
         gaps.append(f"the evaluation is of other weights than the samples, which are of step {stored.step}")
-    images, samples, by_k, extremes = None, [], saved, {}
+    samples: list[tuple[float, str]] = []
+    images, by_k, extremes = None, saved, {}
     if space.has_score or stored.spec.condition_shape:
         images = _find_images(run, stored, saved, options)
         if images is None:
@@ -146,26 +146,25 @@ def _find_images(
     run: Path, stored: Checkpoint, saved: SavedEvaluation | None, options: ReportOptions
 ) -> Scored | None:
     """The user's data; or else the images that were evaluated; or else the run's held-out images."""
+    labels = saved.fields["conditional"] if saved else True
     if options.data:
-        scoring = ScoringOptions(arrays=options.arrays)
-        if saved and saved.fields["iw_samples"] > 1:  # they are only shown, so they need no labels
-            return open_scored(stored, options.data, scoring, False, options.condition)
-        return open_scored(stored, options.data, scoring, True, options.condition)
-    candidates = []
+        return open_scored(
+            stored, options.data, ScoringOptions(arrays=options.arrays), labels, options.condition
+        )
+    held_out = []
     with contextlib.suppress(FlowsError):
-        candidates.append(held_out_images(run))
+        held_out.append(held_out_images(run))
     if saved and (fields := saved.fields)["data_path"]:
+        reading = ScoringOptions(split=fields["data_split"], arrays=ArrayOptions(**fields["data_options"]))
         # A result names its data from the working folder, or by the file's name alone.
-        for folder in Path(), *(images.path.parent for images in candidates if images.path):
+        paths = [Path(fields["data_path"])]
+        paths += [images.path.with_name(paths[0].name) for images in held_out if images.path]
+        for source in (*paths, *(images.whole for images in held_out)):
             with contextlib.suppress(FlowsError):
-                arrays = ArrayOptions(**fields["data_options"])
-                candidates.append(
-                    open_for(stored.spec, folder / fields["data_path"], fields["data_split"], arrays)
-                )
-    for images in candidates if saved else ():
-        if saved and (evaluated := _evaluated_part(images.whole, saved)) is not None:
-            return evaluated
-    return candidates[0] if candidates else None
+                images = open_scored(stored, source, reading, labels, options.condition)
+                if isinstance(images, ImageSet) and (evaluated := _evaluated_part(images, saved)):
+                    return evaluated
+    return held_out[0] if held_out else None
 
 
 def _evaluated_part(images: ImageSet, saved: SavedEvaluation) -> ImageSet | None:

@@ -215,9 +215,7 @@ def test_an_exact_model_takes_one_draw_whatever_k_is():
     assert (result["draws"], result["iw_samples"], result["bpd_tolerance"]) == (len(images), 1, 0)
     others = model.draw_terms(images, range(len(images)), range(5, 6), seed=9).log_weight
     curve = evaluate(model, images, iw_samples=8).curve
-    np.testing.assert_allclose(
-        [point["bpd"] for point in curve], -others.mean() / 16 / np.log(2), atol=1e-5
-    )
+    np.testing.assert_allclose([point["bpd"] for point in curve], -others.mean() / 16 / np.log(2), atol=1e-5)
     assert result["elbo_bpd"] == pytest.approx(result["bpd"]) and not result["estimate"]
 
 

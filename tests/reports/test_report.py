@@ -99,6 +99,9 @@ def test_after_a_holdout_it_scores_the_held_out_images(tmp_path):
     hashes = ImageSet.from_array(images).hashes()
     assert len(shown) == 8 and not np.isin(hashes[shown], trained_on(tmp_path / "run")).any()
     assert str(tmp_path) not in page.text
+    flows("evaluate", tmp_path / "run", "--data", data, *own, "--limit", 5, "--iw-samples", 2)
+    shown = [int(alt.split()[1]) for alt in report(tmp_path / "run").images if alt.startswith("Image")]
+    assert sorted(shown) == ImageSet.from_array(images).sample(5).rows.tolist()
 
 
 def test_an_estimate_is_called_one(run, data):
