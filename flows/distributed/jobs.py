@@ -74,12 +74,17 @@ def connect(stall_timeout: float) -> Iterator[Group]:
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
     """Around a whole command: pass an error raised before its `job` on to the ranks that wait there."""
+    jobs_before = _jobs_begun()
     try:
         yield
     except (Exception, SystemExit) as error:
-        if _world is not None or (isinstance(error, SystemExit) and not error.code):
+        if _jobs_begun() > jobs_before or (isinstance(error, SystemExit) and not error.code):
             raise
         with connect(ClusterOptions.stall_timeout):
             raise
     finally:
         keep_exit_code()  # last, so that it is the first thing done at exit
+
+
+def _jobs_begun() -> int:
+    return _world.jobs_begun if _world else 0

@@ -56,6 +56,7 @@ class MpiGroup(Group):
         self.use(Engine(self.comm))
         self._heartbeats = world.Dup()
         self._job_error: BaseException | None = None
+        self.jobs_begun = 0
         self._hide_repeated_errors()
         atexit.register(self._announce_exit)
 
@@ -102,6 +103,7 @@ class MpiGroup(Group):
     def ending_together(self, stall_timeout: float) -> Iterator[None]:
         """Within this block, an exception or a stall on any rank ends all of them, with one message."""
         self._job_error = None
+        self.jobs_begun += 1
         self.watchdog = Watchdog(self._heartbeats, self.names, stall_timeout)
         self._check_in("start of a job")
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
