@@ -7,6 +7,7 @@ and the fifth splits the patches. This file uses only public names, so it can se
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +31,7 @@ def construct(
     )
 
     # A grid with an odd side cannot be halved along it.
-    partitions = [flows.Checkerboard, flows.Stripes] if width // patch % 2 == 0 else []
+    partitions: list[Callable] = [flows.Checkerboard, flows.Stripes] if width // patch % 2 == 0 else []
     partitions += [functools.partial(flows.Stripes, rows=True)] if height // patch % 2 == 0 else []
     patch_splits = itertools.cycle(itertools.product(partitions, [False, True]))
     if orders and len(orders) != spec.steps_per_level:
@@ -43,7 +44,7 @@ def construct(
         if number % 5 == 4 and partitions:
             partition, odd_first = next(patch_splits)
         else:  # RandomState's numbers are the same in every version of NumPy
-            order = orders[number] if orders else np.random.RandomState(number).permutation(depth)
+            order = orders[number] if orders else np.random.RandomState(number).permutation(depth).tolist()
             partition, odd_first = functools.partial(flows.Channels, order=order), False
         swap = flows.Swap if odd_first else flows.Chain
         return flows.Chain(

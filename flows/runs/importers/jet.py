@@ -35,7 +35,7 @@ def convert(variables: Variables, hints: Hints) -> Checkpoint:
     shapes = {p.removeprefix(first): s for p, s in model.layout.shapes.items() if p.startswith(first)}
     names = [name for path in shapes for name in variable_names(path)]
     variables.require("Jet", names, [CHANNEL_MASKS, PATCH_MASKS])
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for path, shape in shapes.items():
         stacked = _read(variables, path, (couplings, *shape))
         arrays |= {_network(number) + path: array for number, array in enumerate(stacked)}
