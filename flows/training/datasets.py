@@ -124,6 +124,12 @@ def open_datasets(
     assert train is not None
     valid = source("valid_", train.shape, bool(inputs.transform))
     test = source("test_", train.shape, bool(inputs.transform))
+    for images in (valid, test):
+        if images and not inputs.transform and images.condition_shape != train.condition_shape:
+            raise FlowsError(
+                f"the conditions of {images.name} have the shape {images.condition_shape}, but --condition "
+                f"has {train.condition_shape}: give --valid-condition and --test-condition of that shape"
+            )
     if inputs.holdout:
         test = valid if test is None else test
         valid = _hold_out(train, inputs.holdout, in_file_order)
@@ -187,8 +193,6 @@ def _opener(config: TrainConfig, settings: Settings) -> Callable[[str, Any, bool
             if prefix and condition is not None:
                 raise FlowsError(f"{flag(f'{prefix}condition')} goes with {flag(name)}: give both or neither")
             return None
-        if condition is not None and "condition" not in settings and not inputs.transform:
-            raise FlowsError(f"{flag(f'{prefix}condition')} needs --condition for the training images")
         if lacks_condition:
             raise FlowsError(
                 f"with --condition, {flag(name)} needs its own: give {flag(f'{prefix}condition')}"

@@ -37,11 +37,11 @@ def kept_defaults(stored: Record, names: Iterable[str] = SETTINGS) -> Settings:
     """The settings that a run took from defaults. It keeps them, whatever the defaults have become since."""
     values, given = with_defaults(stored), set(stored["given"])
     kept = {name: values[name] for name in set(names) - given - {"model", "model_args"}}
+    # A "module:name" that a file holds is never imported.
     kept = {name: value for name, value in kept.items() if not (isinstance(value, str) and ":" in value)}
-    arguments = stored["spec"].get("model_args", {})  # "module:name" in a file is never imported
-    return checked(kept) | {
-        "model_args": {k: v for k, v in arguments.items() if f"model_args.{k}" not in given}
-    }
+    arguments = stored["spec"].get("model_args", {})
+    arguments = {name: value for name, value in arguments.items() if f"model_args.{name}" not in given}
+    return checked(kept) | {"model_args": arguments}
 
 
 def require_same_run(stored: Record, now: Record, datasets: Datasets, folder: Path) -> None:
@@ -50,7 +50,7 @@ def require_same_run(stored: Record, now: Record, datasets: Datasets, folder: Pa
     changes = _changes(stored, now, fixed) + model_changes(stored["spec"], now["spec"], now["given"])
     if stored["model"] != now["model"]:  # every default differs as well, and says nothing more
         changes = _changes(stored, now, ["model"])
-    identities = upgrade_images(stored["images"], datasets.sets)
+    identities = upgrade_images(stored, datasets.sets)
     for split, what in [("train", "training"), ("valid", "validation")]:
         before, after = identities[split], now["images"][split]
         if not (before and after):
@@ -70,7 +70,7 @@ def require_same_run(stored: Record, now: Record, datasets: Datasets, folder: Pa
 
 def reopens(stored: Record, now: Record, datasets: Datasets) -> bool:
     """Whether a finished run has something left to do with these settings."""
-    tests = upgrade_images(stored["images"], datasets.sets)["test"] or {}, now["images"]["test"] or {}
+    tests = upgrade_images(stored, datasets.sets)["test"] or {}, now["images"]["test"] or {}
     other_test = any(tests[0].get(key) != tests[1].get(key) for key in ("digest", "condition_digest"))
     return bool(other_test or now["edited"] or _changes(stored, now, marked(Policy.REOPENS)))
 

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -108,9 +109,8 @@ def _configure(
     elif inherited:
         kept = inherited.given() | {"model_args": inherited.model_args}
         kept |= {"labels": bool(inherited.classes), "continuous": inherited.continuous}
-    elif source and source.config and source.spec.name == plain(settings["model"]):
-        described = source.config | {"spec": source.spec.to_json()}
-        kept = resume.kept_defaults(described, in_groups("architecture"))
+    elif source:
+        kept = _kept_from_source(source, settings["model"])
     if inherited and not _is_same_model(inherited.name, plain(settings["model"])):
         raise FlowsError(f"the checkpoint holds the model {inherited.name}: drop --model, or use --init-from")
     if stored and stored["model"] != plain(settings["model"]):
@@ -121,6 +121,16 @@ def _configure(
     has_own_maps = ":" in f"{config.model}{config.architecture.coupling}"
     precision = config.precision or backend.default_precision(recipe.get("precision"), has_own_maps)
     return replace(config, precision=precision)  # type: ignore[arg-type]
+
+
+def _kept_from_source(source: Checkpoint, model: Any) -> Settings:
+    """The defaults that keep `model` the one that the source's weights were trained in."""
+    kept, spec = {}, source.spec
+    if source.config and spec.name == plain(model):
+        kept = resume.kept_defaults(source.config | {"spec": spec.to_json()}, in_groups("architecture"))
+    if spec.name in presets() and presets()[spec.name].construct is find_preset(model).construct:
+        kept["model_args"] = spec.model_args  # such as the channel orders of an imported Jet
+    return kept
 
 
 def _is_same_model(one: str, other: str) -> bool:

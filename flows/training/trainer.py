@@ -37,7 +37,7 @@ from flows.settings import find_function
 from flows.training import origin, resume
 from flows.training.batches import Batches
 from flows.training.datasets import FEWEST_TEST_IMAGES, as_image_set
-from flows.training.gradients import Gradients, Plan
+from flows.training.gradients import Gradients
 from flows.training.monitor import Monitor
 from flows.training.optimizer_step import WEIGHTS, Updater
 from flows.training.schedules import Schedule
@@ -464,7 +464,7 @@ class Trainer(contextlib.AbstractContextManager):
         if not self.config.execution.micro_batch:
             self.gradients.fitted = self.state.micro_batch
         if checkpoints and self.state.plan:
-            self.gradients.plan = Plan(*self.state.plan)
+            self.gradients.plan = self.state.plan
         self.clock_zero -= self.state.seconds  # time whose steps were lost to a kill is not charged
 
     def _load(self, checkpoints: list[Path], from_origin: bool = True) -> None:

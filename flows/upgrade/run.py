@@ -27,14 +27,18 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     return kept | {"run_id": run_id, "given": sorted(given), "in_file_order": True}
 
 
-def upgrade_images(stored: dict[str, Any], sets: dict[str, ImageSet]) -> dict[str, Any]:
+def upgrade_images(config: dict[str, Any], sets: dict[str, ImageSet]) -> dict[str, Any]:
     """A config's identities of its "train", "valid" and "test" images.
 
     An old identity covers only some rows. Where it fits the images in `sets`, theirs takes its place.
     """
+    stored = config["images"]
     upgraded = {"test": stored["test"] if isinstance(stored.get("test"), dict) else None}
     for name in ("train", "valid"):
         old, images = stored[name], sets.get(name)
-        fits = old and "digest" not in old and images is not None and has_old_identity(images, old)
-        upgraded[name] = images.identity() if fits and images else upgrade_identity(old)
+        upgraded[name] = upgrade_identity(old)
+        if old and "digest" not in old and images is not None:
+            lost_copies = name == "valid" and config["holdout"] and old["count"] < len(images)
+            if lost_copies or has_old_identity(images, old):  # a holdout was stored without its copies
+                upgraded[name] = images.identity()
     return upgraded

@@ -64,7 +64,7 @@ def test_the_loss_of_a_noisy_model_is_never_called_bits_per_dim(fit, data, tmp_p
     assert result.valid_loss == pytest.approx(-model.log_weight(np.load(data / "valid_4x4.npy")).mean() / 48)
     on_train = -model.log_weight(np.load(data / "train_4x4.npy")).mean() / 48
     assert metrics(run, "loss")[-1]["loss"] == pytest.approx(on_train, abs=0.1)  # other noise
-    texts = [caplog.text, *(path.read_text() for path in run.glob("*.*") if not path.is_symlink())]
+    texts = [caplog.text, *(path.read_text() for path in run.glob("*.[jl]*"))]
     texts.append(json.dumps(read_checkpoint(run, groups=()).state))
     assert (
         not re.findall(r'bits/dim|bpd\w*": [^n]', "".join(texts)) and not (run / "evaluation.json").exists()
@@ -98,6 +98,6 @@ def test_replaced_test_images_are_scored_anew(fit, tmp_path):
 def test_misleading_images_are_named_and_any_channels_get_a_grid(fit, tmp_path, caplog):
     images = smooth_images(20, (4, 4, 7))
     images[:2] = np.array([0, 9], np.uint8).reshape(2, 1, 1, 1)
-    fit(steps=1, data=images, holdout=5, layout="nhwc", sample_count=2)
-    assert "training images: 2 of the 15 images are constant" in caplog.text
+    fit(steps=1, data=images, valid_limit=0, layout="nhwc", sample_count=2)
+    assert re.search("training images: 2 of the 20 .*constant", caplog.text)
     assert (tmp_path / "run/samples/step-00000001.png").exists()

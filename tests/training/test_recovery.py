@@ -4,15 +4,17 @@ import json
 import resource
 import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from flows.backend import tf
 from flows.errors import FlowsError
-from flows.runs.checkpoints import read_checkpoint, save_checkpoint
+from flows.runs.checkpoints import read_checkpoint
 from flows.runs.layout import Run
 from flows.training.gradients import Gradients
+from flows.training.run import train
 from tests.training.toys import (
     metrics,
     pass_ten_minutes,
@@ -203,17 +205,13 @@ def test_checkpoints_of_another_run_are_neither_continued_nor_overwritten(fit, t
         fit(steps=4)
 
 
-def test_a_run_from_before_runs_had_ids_still_knows_its_mirror(fit, tmp_path):
-    for name in ("run", "other"):
-        stored = read_checkpoint(fit(name, steps=1).checkpoint)
-        del stored.config["run_id"], stored.config["given"]
-        stored.config["logdir"] = str(tmp_path / name)
-        (tmp_path / name / "config.json").write_text(json.dumps(stored.config))
-        save_checkpoint(tmp_path / name, stored), save_checkpoint(tmp_path / f"{name}-mirror", stored)
-    with pytest.raises(FlowsError, match="another run"):
-        fit(steps=2, mirror=tmp_path / "other-mirror")
-    fit(steps=2, mirror=tmp_path / "run-mirror")
-    assert steps_saved(tmp_path / "run-mirror") == [1, 2]
+def test_a_run_from_before_runs_had_ids_still_knows_its_mirror(tmp_path):
+    stored = Path(__file__).parents[1] / "stored"
+    run = shutil.copytree(stored / "format-1-run", tmp_path / "run")
+    shutil.copytree(run / "checkpoints", tmp_path / "mirror/checkpoints")
+    settings = json.loads((stored / "format-1-run.json").read_text())["settings"] | {"iw_samples": 0}
+    train(data=stored / "format-1-data", logdir=run, mirror=tmp_path / "mirror", **settings)
+    assert steps_saved(tmp_path / "mirror") == steps_saved(run) and steps_saved(run)[-1] == 12
 
 
 def test_a_lost_run_continues_from_its_mirror(fit, tmp_path):

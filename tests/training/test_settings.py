@@ -86,6 +86,7 @@ def test_flags_override_the_file_which_overrides_the_recipe(data, tmp_path):
         ({"init_from": "nowhere"}, "--init-from nowhere"),
         ({"condition": np.zeros((40, 2))}, "--valid-condition"),
         ({"condition": np.zeros((39, 2)), "holdout": 2}, "39 rows"),
+        ({"condition": np.ones((40, 2)), "valid_condition": np.ones((10, 3))}, "--valid-condition"),
         ({"valid_condition": np.zeros((10, 2))}, "--valid-condition"),
         ({"transform": lambda x, condition, rng: x}, "--transform must return"),
         ({"transform": lambda x, condition, rng: (x / 2 + 0.1, None)}, "--continuous"),
