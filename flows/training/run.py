@@ -123,7 +123,7 @@ class _Runner:
                 before_writing()
                 folder.begin(setup.record, group.size)
                 stack.enter_context(folder.running(self.transcript))
-                save_hashes(folder.path, setup.datasets.train, trainer.chosen_on, setup.seen_before)
+                save_hashes(folder.path, setup.datasets.train, trainer.held_out.chosen_on, setup.seen_before)
 
             group.on_chief(begin_writing)
             with _short_of_memory():
@@ -179,7 +179,7 @@ class _Runner:
         state, name, evaluation = trainer.state, trainer.model.space.score_name, None
         last = trainer.folder.checkpoint(state.step)
         best = last if state.best_step is None else trainer.folder.checkpoint(state.best_step)
-        if reason != SIGNAL and (images := trainer.test_images()) is not None:
+        if reason != SIGNAL and (images := trainer.held_out.test_images()) is not None:
             evaluation = self._evaluate(trainer, best, images)
             reason = reason if evaluation else SIGNAL
         trainer.sync_ranks()
@@ -201,8 +201,7 @@ class _Runner:
     def _evaluate(self, trainer: Trainer, path: Path, images: ImageSet) -> Evaluation | None:
         """As `flows evaluate` would, so in float32. None if a signal came first."""
         config = trainer.config
-        compiled = trainer.model if config.precision in ("float32", "tf32") else None
-        model, stored = load_shared(self.group, path, "ema", trainer.model.code, into=compiled)
+        model, stored = load_shared(self.group, path, "ema", trainer.model.code, into=trainer.model)
         model.checked = trainer.model.checked
         options = EvaluationOptions(
             iw_samples=config.monitoring.iw_samples, json=trainer.folder.evaluation, arrays=config.arrays

@@ -1,4 +1,4 @@
-"""From a run's settings to all that its trainer needs: the config, the images, the model and the record."""
+"""From a run's settings to all that its trainer needs: the config, the images and the model."""
 
 import uuid
 from dataclasses import dataclass, replace

@@ -36,14 +36,14 @@ from flows.runs.transcript import Transcript
 from flows.settings import find_function
 from flows.training import origin, resume
 from flows.training.batches import Batches
-from flows.training.datasets import FEWEST_TEST_IMAGES, as_image_set
+from flows.training.datasets import as_image_set
 from flows.training.gradients import Gradients
+from flows.training.held_out import HeldOut
 from flows.training.monitor import Monitor
 from flows.training.optimizer_step import WEIGHTS, Updater
 from flows.training.schedules import Schedule
 from flows.training.setup import Setup
 from flows.training.state import LEAST_LOSS_SCALE, State
-from flows.training.validation import can_score, scorable
 
 log = logging.getLogger("flows")
 
@@ -52,7 +52,6 @@ Hook = tuple[int, Callable[["Trainer"], object]]
 
 SIGNAL = "signal"
 _COMPILING = "compiling the step, which takes minutes for a large model"
-_VALID_IMAGES, _FEWEST_VALID_IMAGES, _TEST_IMAGES = 256, 32, 1024
 
 
 class Trainer(contextlib.AbstractContextManager):
@@ -94,7 +93,6 @@ class Trainer(contextlib.AbstractContextManager):
         self.metrics: dict[str, float] = {}
         """The latest value of each key of metrics.jsonl. Training figures are means since the last line."""
         self._saved = State()  # the state in the newest checkpoint
-        self._validation: ImageSet | None = None
         self._signalled = False  # whether any rank has been told to stop, as of the last `sync_ranks`
         self._stop_request: str | None = None
 
@@ -285,37 +283,7 @@ class Trainer(contextlib.AbstractContextManager):
         ):
             self._save()
 
-    # Held-out images
-
-    def _affordable(self, usual: int, fewest: int) -> int:
-        """How many images to score by default: `usual`, but no more than a short run trains on."""
-        steps = math.inf if self.last_step is None else self.last_step - self.state.first_step
-        return int(min(usual, max(steps * self.config.total_bs, fewest)))
-
-    @property
-    def _valid_limit(self) -> int:
-        given = self.config.monitoring.valid_limit
-        return self._affordable(_VALID_IMAGES, _FEWEST_VALID_IMAGES) if given is None else given
-
-    @property
-    def chosen_on(self) -> ImageSet | None:
-        """The images that choose the best checkpoint, or have chosen it in an earlier launch."""
-        return self.datasets.validation(max(self._valid_limit, self.state.valid_count))
-
-    def test_images(self) -> ImageSet | None:
-        """The images of the closing evaluation; None if there is to be none."""
-        monitoring, images = self.config.monitoring, self.datasets.held_out(self.chosen_on)
-        if images is None or not monitoring.iw_samples:
-            return None
-        if not self.model.space.has_score:
-            log.info("no closing evaluation: a model of noisy images has no bound")
-            return None
-        if not can_score(self.model, images):
-            log.warning("no closing evaluation: give --test-data of the shape that --transform returns")
-            return None
-        is_benchmark = "test_data" in self.setup.record["given"]
-        usual = None if is_benchmark else self._affordable(_TEST_IMAGES, FEWEST_TEST_IMAGES)
-        return images.sample(monitoring.eval_limit or usual)
+    # Validating
 
     def _validate_if_due(self) -> bool:
         """It is also due if the step that it fell on was skipped."""
@@ -327,7 +295,7 @@ class Trainer(contextlib.AbstractContextManager):
 
         A stop signal abandons it, and it is then made up for when the run continues.
         """
-        state, images = self.state, self._validation
+        state, images = self.state, self.held_out.validation
         if images is None or state.validated_step == state.step or (scores := self._score(images)) is None:
             return False
         score = float(scores.mean()) if np.isfinite(scores).all() else None
@@ -368,11 +336,11 @@ class Trainer(contextlib.AbstractContextManager):
             )
 
     def _checkpoint(self) -> Checkpoint:
-        record, optimizer = self.setup.record, self.optimizer
+        record, optimizer, chosen_on = self.setup.record, self.optimizer, self.held_out.chosen_on
         known = {
             "micro_batch": self.gradients.fitted,
             "plan": self.gradients.plan,
-            "selected_on": self.chosen_on and self.chosen_on.identity(),
+            "selected_on": chosen_on and chosen_on.identity(),
             "probe": {group: probe(self.model, optimizer.tensor(group)) for group in WEIGHTS},
         }
         return Checkpoint(
@@ -392,17 +360,8 @@ class Trainer(contextlib.AbstractContextManager):
 
     def _draw_grid(self) -> None:
         if not self._signalled:
-            self.monitor.draw_grid(self.step, self.ema_model(), self._grid_conditions())
+            self.monitor.draw_grid(self.step, self.ema_model(), self.held_out.grid_conditions())
             self.sync_ranks()
-
-    def _grid_conditions(self) -> np.ndarray | None:
-        """Every class in turn, or the conditions of held-out images if they fit the model."""
-        spec, count, valid = self.model.spec, max(1, self.config.monitoring.sample_count), self._validation
-        if not spec.condition_shape:
-            return np.arange(spec.classes) if spec.classes else None
-        if valid is not None and valid.condition_shape == spec.condition_shape:
-            return valid.examples(np.arange(min(count, len(valid)))).condition
-        return self.setup.examples.sample(count).condition
 
     def _close(self, reason: str) -> None:
         state, saved = self.state, self._saved
@@ -453,8 +412,7 @@ class Trainer(contextlib.AbstractContextManager):
                 batch = self.group.on_all(lambda: self.batches[0])
                 stack.enter_context(self.gradients.compiling(batch.x, batch.condition))
             self._load(checkpoints, from_origin)
-            images = self.datasets.validation(self._valid_limit)
-            self._validation = images and scorable(self.model, images)
+            self.held_out = HeldOut(self.setup, self.state, self.last_step)
             if self.model.space.has_score:
                 train, bits = self.datasets.train, self.model.spec.bits or 8
                 for warning in self.group.on_chief(lambda: content_warnings(train, bits)):
