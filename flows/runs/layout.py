@@ -12,6 +12,8 @@ from flows.files import PathLike, read_json
 
 Record = dict[str, Any]
 
+HIDDEN_PATH = "<path>"
+
 
 class Run:
     """The folder of a run, or of an imported model. A run in stages holds one such folder for each."""
@@ -71,7 +73,7 @@ class Run:
 def without_paths(config: Record) -> Record:
     """A run's config as checkpoints hold it. They get published, and a path may name the user."""
     private = {name for name, value in config.items() if isinstance(value, str) and os.path.isabs(value)}
-    return config | {name: "<path>" for name in (*private, "mirror") if config.get(name)}
+    return config | {name: HIDDEN_PATH for name in (*private, "mirror") if config.get(name)}
 
 
 def steps_in(folder: Path, suffix: str = "safetensors") -> list[Path]:

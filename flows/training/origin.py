@@ -12,7 +12,7 @@ from flows.backend import tf
 from flows.errors import FlowsError
 from flows.models.model import Model
 from flows.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
-from flows.runs.layout import Record
+from flows.runs.layout import HIDDEN_PATH, Record
 from flows.runs.load import pack_group, require_unedited
 from flows.training.batches import TrainingExamples
 from flows.training.config import Origin, TrainConfig
@@ -31,7 +31,7 @@ def read_source(origin: Origin) -> Checkpoint | None:
 
 
 def source_id(source: Checkpoint) -> str:
-    """ "RUN:STEP", which names no path. A checkpoint of no run is known by the checksums in its header."""
+    """Its run's id and its step. A checkpoint of no run is known by the checksums in its header."""
     with open(source.path or "", "rb") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
     return f"{source.run_id or hashlib.sha256(header).hexdigest()[:32]}:{source.step}"
@@ -42,9 +42,11 @@ def require_same_source(stored: Record, origin: Origin) -> None:
     for name in ("restore_checkpoint", "init_from"):
         if not (path := getattr(origin, name)):
             continue
-        is_same = bool(stored.get(name))
-        if is_same and stored.get("started_from") and path.exists():
-            was, now = stored["started_from"], source_id(read_checkpoint(path, groups=()))
+        was, is_same = stored.get("started_from") or "", bool(stored.get(name))
+        if is_same and ":" not in was:  # only its path is known, and it may have moved
+            is_same = Path(stored[name]).name in (path.resolve().name, path.name, HIDDEN_PATH)
+        elif is_same and path.exists():
+            now = source_id(read_checkpoint(newest_checkpoint(path), groups=()))
             is_same = was.split(":")[0] == now.split(":")[0] if path.is_dir() else was == now
         if not is_same:
             raise FlowsError(

@@ -20,11 +20,22 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """The content of config.json, or a checkpoint's copy of it. Today's form is returned as it is."""
     if "given" in config:
         return config
-    # The first runs had no id, and were known by their folder.
-    run_id = config.get("run_id") or hashlib.sha256(ascii(config.get("logdir")).encode()).hexdigest()[:32]
     kept = {name: value for name, value in config.items() if name != "edition"}
     given = kept.keys() - _FROM_RECIPES - (_SWIFT_SIZES if kept.get("model") == "swift" else set())
-    return kept | {"run_id": run_id, "given": sorted(given), "in_file_order": True}
+    source = config.get("init_from") or config.get("restore_checkpoint")
+    return (
+        kept
+        | {
+            "run_id": config.get("run_id") or _hashed(config.get("logdir"))[:32],  # the first runs had none
+            "started_from": source and _hashed(source)[:8],
+            "given": sorted(given),
+            "in_file_order": True,
+        }
+    )
+
+
+def _hashed(path: str | None) -> str:
+    return hashlib.sha256(ascii(path).encode()).hexdigest()
 
 
 def upgrade_images(config: dict[str, Any], sets: dict[str, ImageSet]) -> dict[str, Any]:
