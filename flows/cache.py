@@ -31,7 +31,7 @@ MAX_BYTES = 2**31
 """Past this, the programs that were used longest ago are deleted."""
 
 _PROGRAM_NAME = re.compile(rb"flows_[0-9a-f]{32}")
-_TRACING_NOTES = {"_gradient_op_type", "_user_specified_name"}  # these hold counters too, and change no code
+_TRACING_NOTES = {"_gradient_op_type", "_user_specified_name"}  # attributes that change no code
 _lock = threading.Lock()
 _entries: dict[str, set[str]] = {}  # each program's files in XLA_STORE, one for each set of constants
 _loaded: set[str] = set()  # the programs that came from disk
@@ -101,12 +101,8 @@ def _named_by_content(traced: Any) -> tuple[dict[str, str], dict[str, Any]]:
         original = originals[name]
         function = type(original)()
         function.CopyFrom(original)
-        function.signature.name = ""
-        for part in *function.arg_attr.values(), *function.node_def:
-            for attribute in _TRACING_NOTES & set(part.attr):
-                del part.attr[attribute]
+        _remove_counters(function)
         for node in function.node_def:
-            node.ClearField("experimental_debug_info")
             for value in node.attr.values():
                 for called in [value.func] if value.HasField("func") else value.list.func:
                     called.name = rename(called.name) if called.name in originals else called.name
@@ -116,6 +112,24 @@ def _named_by_content(traced: Any) -> tuple[dict[str, str], dict[str, Any]]:
         return function.signature.name
 
     return {name: rename(name) for name in originals}, renamed
+
+
+def _remove_counters(function: Any) -> None:
+    """Take out of a FunctionDef what depends on how much the process had traced before it."""
+    function.signature.name = ""
+    numbered = {}
+    for number, argument in enumerate(function.signature.input_arg):
+        numbered[argument.name] = f"flows_argument_{number}"
+        numbered[f"^{argument.name}"] = f"^flows_argument_{number}"  # as a control input
+        argument.name = numbered[argument.name]
+    for output, source in list(function.ret.items()):
+        function.ret[output] = numbered.get(source, source)
+    for node in function.node_def:
+        node.input[:] = [numbered.get(source, source) for source in node.input]
+        node.ClearField("experimental_debug_info")
+    for part in *function.arg_attr.values(), *function.node_def:
+        for attribute in _TRACING_NOTES.intersection(part.attr):
+            del part.attr[attribute]
 
 
 # The files

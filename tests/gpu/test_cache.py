@@ -9,11 +9,15 @@ import zipfile
 import numpy as np
 import pytest
 
-from flows import backend, cache
+from flows import Model, backend, cache
 from flows.backend import tf
 from flows.models.batching import Graph
+from flows.models.registry import resolve_spec
+from flows.models.spec import ModelSettings
 from flows.nn.reuse import compiled
+from flows.training.gradients import Gradients
 
+SMALL = ModelSettings(filters=4, blocks=2, components=2, dequantizer="uniform")
 needs_cache = pytest.mark.skipif(not backend.stores_programs, reason="the cache is off in this TensorFlow")
 
 # Three programs, one with a loop and one with a variable. The argument shifts TensorFlow's counters.
@@ -78,9 +82,23 @@ def test_the_cache_can_be_turned_off():
     assert finish(start("off", "0")) == (0, 0)
 
 
+@pytest.mark.slow
+def test_the_programs_of_a_step_have_the_same_names_whenever_they_are_traced():
+    """With loops over blocks and over heads, whose captured arguments TensorFlow names by a counter."""
+
+    def programs():
+        model = Model(resolve_spec("flowpp-cifar10", (32, 32, 3), SMALL))
+        gradients, batch = Gradients(model), [np.zeros((1, 32, 32, 3), np.uint8), np.zeros(1, np.int32)]
+        gradients.loop_units = True
+        return gradients._graphs[True].traced_for(*gradients._specs(1, batch)).programs
+
+    assert sorted(programs()) == sorted(programs()) != []
+
+
 def test_a_name_follows_the_computation_and_nothing_else():
     def names(factor):
-        inner = compiled(tf.custom_gradient(lambda x: (factor * x, lambda upstream: upstream)))
+        scaled = tf.custom_gradient(lambda x: (factor * x, lambda upstream: upstream))
+        inner = compiled(lambda x: tf.map_fn(lambda row: scaled(row) * x[0], x))
         graph, x = Graph(lambda x: inner(x) + 1), tf.ones([2])
         np.testing.assert_array_equal(graph(x), [factor + 1] * 2)
         return graph.traced_for(x).programs
