@@ -331,14 +331,14 @@ def signal_rank_1(trainer):
 
 
 def signal_all_in_validation(trainer):
-    images = trainer.datasets.valid
-    read = images.read
+    """The signal comes as the next validation begins."""
+    ema_model = trainer.ema_model
 
-    def signal_and_read(rows):
+    def signal_first():
         os.kill(os.getpid(), signal.SIGTERM)
-        return read(rows)
+        return ema_model()
 
-    images.read = signal_and_read
+    trainer.ema_model = signal_first
 
 
 def drift(trainer):

@@ -191,7 +191,7 @@ def test_a_run_continues_after_signals_on_other_ranks_and_engines(pair, train, r
     alone(*train(run, "--steps", 1))
     pair.call("flows", *train(run, "--engine", "mpi", "--hooks", f"3:{HOOKS}:signal_rank_1"), expect=75)
     assert newest(run).step == 3
-    in_validation = ["--steps-per-val", 5, "--hooks", f"5:{HOOKS}:signal_all_in_validation"]
+    in_validation = ["--steps-per-val", 5, "--hooks", f"4:{HOOKS}:signal_all_in_validation"]
     pair.call("flows", *train(run, "--engine", "tensorflow", *in_validation), expect=75)
     assert newest(run).step == 5
     alone(*train(run))
