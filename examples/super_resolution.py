@@ -49,5 +49,5 @@ if __name__ == "__main__":
     parser.add_argument("train", type=Path, help="8-bit images [N, H, W, C], as `flows prepare` writes them")
     parser.add_argument("valid", type=Path, help="other images of that size")
     parser.add_argument("--logdir", type=Path, default="runs/super-resolution")
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=800)
     main(**vars(parser.parse_args()))
