@@ -14,7 +14,6 @@ from flows.errors import FlowsError, unknown
 from flows.models.batching import Graph
 from flows.models.bound import Forward, build_forward, build_inverse, log_density
 from flows.models.code import Code, Named
-from flows.models.conditions import NO_LABEL as NO_LABEL
 from flows.models.conditions import conditioning_of
 from flows.models.parts import Parts
 from flows.models.registry import MAX_DIMS
@@ -73,10 +72,6 @@ class ModelGraphs:
 
     def __repr__(self) -> str:
         return f"{self.spec.name} on {self.shape}, {self.layout.size:,} parameters: {self.parts}"
-
-    @property
-    def has_bound(self) -> bool:
-        return self.space.has_score
 
     def checked_condition(self, condition: Any, count: int) -> np.ndarray:
         """The labels, vectors or images of `count` examples as the graphs take them, or a refusal."""

@@ -103,9 +103,6 @@ class Model(Likelihood, Sampling):
         model.source = self.source
         return model
 
-    def to_levels(self, images: Any) -> np.ndarray:
-        return self._checked(self.space.to_model(images))
-
     def bits_per_dim(
         self,
         images: Any,

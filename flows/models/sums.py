@@ -9,7 +9,7 @@ Draws are added one by one in float64, so a record does not depend on how they w
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -84,11 +84,6 @@ def draw_until(
 def milestones(iw_samples: int) -> list[int]:
     """The numbers of draws at which the bound is reported: 1, 2, 4, … and `iw_samples` itself."""
     return sorted({2**power for power in range(iw_samples.bit_length())} | {iw_samples})
-
-
-def in_bits(nats: Any, dims: int) -> Any:
-    """Nats for a whole image of `dims` values, as bits for each."""
-    return nats / (dims * math.log(2))
 
 
 def bound(sums: np.ndarray, dims: int, nats_per_unit: float = BIT) -> np.ndarray:

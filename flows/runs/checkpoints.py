@@ -24,7 +24,6 @@ from flows.files import PathLike, atomic
 from flows.models.spec import ModelSpec
 from flows.runs.layout import Run, step_of, steps_in
 from flows.upgrade.checkpoint import upgrade_checkpoint
-from flows.upgrade.run import upgrade_config
 from flows.version import __version__
 
 log = logging.getLogger("flows")
@@ -60,7 +59,7 @@ class Checkpoint:
     config: dict[str, Any] | None = None
     """The training settings; an imported checkpoint has none."""
     state: dict[str, Any] = field(default_factory=dict)
-    """Counters of the run, such as `optimizer_steps` (Adam's t)."""
+    """Counters of the run, such as `best_step`, and the probe."""
     path: Path | None = None
     """The file this was read from."""
     groups: tuple[str, ...] = ()
@@ -72,11 +71,6 @@ class Checkpoint:
     def run_id(self) -> str | None:
         """What tells the run that wrote it from all others; None for an import."""
         return (self.config or {}).get("run_id")
-
-
-def run_id_of(config: dict[str, Any] | None) -> str | None:
-    """What tells the run of this config from all others."""
-    return upgrade_config(config).get("run_id") if config else None
 
 
 def config_in(file: IO[bytes]) -> dict[str, Any] | None:

@@ -17,9 +17,9 @@ def upgrade_checkpoint(metadata: Json) -> Json:
     began_elsewhere = any((config or {}).get(name) for name in ("init_from", "restore_checkpoint"))
     # A list of what earlier models were trained on. None stood for images of which nothing is known.
     state["unknown_ancestor"] = None in state.pop("trained_before", [None] if began_elsewhere else [])
-    for name in state.keys() & {"validated_on", "selected_on"}:
-        state[name] = upgrade_identity(state[name])
-    state.pop("data_places", None)
+    state["selected_on"] = upgrade_identity(state.get("selected_on"))
+    for name in ("validated_on", "data_places"):  # both held paths
+        state.pop(name, None)
     return metadata | {
         "spec": upgrade_spec(metadata["spec"]),
         "data": upgrade_identity(metadata["data"]),
