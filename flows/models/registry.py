@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 
 from flows.errors import FlowsError, unknown
-from flows.families.preset import Constructor, Preset
-
-# isort: split
 from flows.families import flowpp, glow, jet, realnvp, swift, tarflow
+from flows.families.preset import Constructor, Preset
 from flows.models.spec import ModelSettings, ModelSpec
 from flows.settings import find_function, flag
 

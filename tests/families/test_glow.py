@@ -71,7 +71,7 @@ def test_the_coupling_and_the_conditioner_can_be_swapped():
     mixture.initialize(np.arange(16).reshape(4, 2, 2, 1))
     last = mixture.layout.unpack(mixture.weights.numpy())["flow/steps/0/coupling/net/proj_out/W"]
     assert last.shape[-1] == 2 * 8 and (last[..., 4] != last[..., 5]).all()  # the two means can part
-    with pytest.raises(flows.FlowsError, match="drop one"):
+    with pytest.raises(flows.FlowsError, match="additive.*--coupling"):
         small((2, 2, 1), args={"additive": True}, coupling="spline")
 
 

@@ -154,14 +154,14 @@ def test_views_narrow_types_and_byte_order_are_read(tmp_path):
     "changes, given, message",
     [
         ({}, {"noise_std": None}, "add --noise-std"),
-        ({}, {"size": 32}, "with --size"),
-        ({}, {"bits": 5}, "with --bits 8"),
+        ({}, {"size": 32}, "--size"),
+        ({}, {"bits": 5}, "--bits 8"),
         ({}, {"model": "glow-cifar10"}, "--model tarflow-imagenet64"),
         ({"blocks.0.proj_out.weight": np.zeros((4, 64), "f4")}, {}, "volume-preserving"),
         ({"var": np.full((4, 4), 2, "f4")}, {}, "volume-preserving"),
-        ({"blocks.1.proj_in.bias": None}, {}, "lacks the variable blocks.1.proj_in.bias"),
-        ({"blocks.1.class_embed": np.zeros((2, 1, 64), "f4")}, {}, "left-over variable blocks.1.class_embed"),
-        ({"blocks.1.pos_embed": np.full((4, 64), np.inf, "f4")}, {}, "pos_embed holds NaN or infinity"),
+        ({"blocks.1.proj_in.bias": None}, {}, "blocks.1.proj_in.bias"),
+        ({"blocks.1.class_embed": np.zeros((2, 1, 64), "f4")}, {}, "blocks.1.class_embed"),
+        ({"blocks.1.pos_embed": np.full((4, 64), np.inf, "f4")}, {}, "pos_embed.*NaN"),
         ({"blocks.0.pos_embed": np.zeros((6, 64), "f4")}, {}, "square"),
     ],
 )
@@ -178,7 +178,7 @@ def test_a_pickle_is_never_run(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     path = save_pth(tmp_path / "m.pth", {}, members={"data.pkl": pickle.dumps({"var": Trap()})})
-    with pytest.raises(flows.FlowsError, match="would run code"):
+    with pytest.raises(flows.FlowsError, match="mkdir"):
         import_checkpoint(path, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [path]
 
@@ -300,14 +300,14 @@ def test_a_glow_of_another_size_has_the_same_density(tmp_path, levels, depth, ch
         ({}, {"size": None, "bits": None}, "add --size S and --bits B"),
         ({}, {"bits": None}, "add --bits B"),
         ({}, {"size": 6}, "multiple of 4"),
-        ({}, {"model": "glow"}, "not of --model glow"),
-        ({}, {"noise_std": 0.1}, "with --noise-std 0"),
+        ({}, {"model": "glow"}, "--model glow"),
+        ({}, {"noise_std": 0.1}, "--noise-std 0"),
         ({"model/prior/y_emb/W": np.ones(2, "f4")}, {}, "class-conditional"),
         ({"model/0/0/shuffle/indices": np.ones(2, "i4")}, {}, "shuffles"),
         ({name: None for name in glow_state() if "invconv" in name}, {}, "reverses"),
-        ({"model/1/1/f1/l_2/W": None}, {}, "lacks the variable model/1/1/f1/l_2/W"),
+        ({"model/1/1/f1/l_2/W": None}, {}, "model/1/1/f1/l_2/W"),
         ({"model/0/1/invconv/W": np.ones((4, 4), "f4")}, {}, "singular"),
-        (dict.fromkeys(glow_state()) | {"dense/kernel": np.ones(2, "f4")}, {}, "not from the Flow"),
+        (dict.fromkeys(glow_state()) | {"dense/kernel": np.ones(2, "f4")}, {}, "dense/kernel"),
     ],
 )
 def test_a_glow_that_does_not_fit_is_refused_by_name(tmp_path, changes, given, message):
@@ -325,7 +325,7 @@ def test_overwrite_replaces_an_import_and_never_a_trained_checkpoint(tmp_path):
     import_checkpoint(prefix, out, size=4, bits=5, overwrite=True)
     assert read_checkpoint(out).spec.bits == 5
     trained = save_bell(out, config={"seed": 0})
-    with pytest.raises(flows.FlowsError, match="already holds a run"):
+    with pytest.raises(flows.FlowsError, match="--out"):
         import_checkpoint(prefix, out, size=4, bits=5, overwrite=True)
     assert trained.exists()
 

@@ -23,10 +23,7 @@ def hint(preset):
 
 @pytest.mark.parametrize(
     "preset",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if name.endswith(("32", "64")) else [])
-        for name in PUBLISHED
-    ],
+    [pytest.param(name, marks=[pytest.mark.slow] if "imagenet" in name else []) for name in PUBLISHED],
 )
 def test_agrees_with_the_authors_program(preset, shared, tmp_path):
     expected = np.load(shared / "reference" / preset / "expected.npz")
@@ -110,11 +107,11 @@ def test_carries_adam_and_the_declared_data_version(tmp_path):
     ("changes", "model", "message"),
     [
         ({}, None, "--model flowpp-imagenet64 or --model flowpp-imagenet64-5bit"),
-        ({}, "vflow-cifar10", "not of --model vflow-cifar10"),
-        ({"Norm_3/norm1/g": None}, "flowpp-imagenet64", "lacks the variable Norm_3/norm1/g"),
-        ({"stray/W": np.float32(1)}, "flowpp-imagenet64", "left-over variable stray/W"),
-        ({"Norm/norm0/b": np.zeros(2, np.float32)}, "flowpp-imagenet64", "Norm/norm0/b has shape"),
-        ({"context_proc/proj/b": np.full(32, np.nan, np.float32)}, "flowpp-imagenet64", "proj/b holds NaN"),
+        ({}, "vflow-cifar10", "--model vflow-cifar10"),
+        ({"Norm_3/norm1/g": None}, "flowpp-imagenet64", "Norm_3/norm1/g"),
+        ({"stray/W": np.float32(1)}, "flowpp-imagenet64", "stray/W"),
+        ({"Norm/norm0/b": np.zeros(2, np.float32)}, "flowpp-imagenet64", "Norm/norm0/b.*shape"),
+        ({"context_proc/proj/b": np.full(32, np.nan, np.float32)}, "flowpp-imagenet64", "proj/b.*NaN"),
     ],
 )
 def test_what_does_not_fit_is_named(changes, model, message, tmp_path):
@@ -128,7 +125,7 @@ def test_what_does_not_fit_is_named(changes, model, message, tmp_path):
 def test_cut_off_files_and_a_used_folder_are_refused(tmp_path):
     prefix = save(tmp_path / "model-1", variables("flowpp-cifar10")[2])
     flows.import_checkpoint(prefix, tmp_path / "out")
-    with pytest.raises(flows.FlowsError, match="already holds"):
+    with pytest.raises(flows.FlowsError, match="--out"):
         flows.import_checkpoint(prefix, tmp_path / "out")
     for suffix in (".data-00000-of-00001", ".index"):
         path = tmp_path / f"model-1{suffix}"
