@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from flows.errors import FlowsError
 from flows.evaluation.estimate import CONFIDENCE
@@ -99,9 +99,9 @@ def paired(
         )
     tolerance, interval = sum(saved.fields.get("score_tolerance", 0.0) for saved in (one, two)), None
     if error is not None:
-        reach = error * float(stats.t.ppf((1 + confidence) / 2, len(rows_one) - 1))
+        reach = error * float(scipy.stats.t.ppf((1 + confidence) / 2, len(rows_one) - 1))
         reach += tolerance * float(
-            stats.norm.ppf((1 + confidence) / 2) / stats.norm.ppf((1 + CONFIDENCE) / 2)
+            scipy.stats.norm.ppf((1 + confidence) / 2) / scipy.stats.norm.ppf((1 + CONFIDENCE) / 2)
         )
         interval = (second - first - reach, second - first + reach)
     return Comparison(

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 from flows import seeds
 from flows.evaluation.figures import bound, elbo, pair_gain
@@ -94,7 +94,7 @@ class DrawPlan:
             yield subset, self.iw_samples
             with np.errstate(invalid="ignore", over="ignore"):
                 sampling, noise = self._variances(Estimate(draws, subset, chances))
-            reach = CAUTION * stats.t.ppf((1 + CONFIDENCE) / 2, size - 1) * math.sqrt(sampling + noise)
+            reach = CAUTION * stdtrit(size - 1, (1 + CONFIDENCE) / 2) * math.sqrt(sampling + noise)
             self.estimate = Estimate(draws, subset, chances, float(reach))
             if not self.tolerance < reach < math.inf:
                 return

@@ -14,7 +14,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from scipy import stats
+import scipy
 from tabulate import tabulate
 
 from flows.distributed import Group, job
@@ -198,10 +198,10 @@ def compressed_bits_per_dim(image: np.ndarray) -> float:
 
 def separation(familiar: np.ndarray, foreign: np.ndarray) -> Separation:
     """The area under the ROC curve, ties counting half, with DeLong's standard error."""
-    ranks = stats.rankdata(np.concatenate([familiar, foreign]))
+    ranks = scipy.stats.rankdata(np.concatenate([familiar, foreign]))
     # For each image, the share of the other set that scores below it.
-    under_familiar = (ranks[: len(familiar)] - stats.rankdata(familiar)) / len(foreign)
-    under_foreign = (ranks[len(familiar) :] - stats.rankdata(foreign)) / len(familiar)
+    under_familiar = (ranks[: len(familiar)] - scipy.stats.rankdata(familiar)) / len(foreign)
+    under_foreign = (ranks[len(familiar) :] - scipy.stats.rankdata(foreign)) / len(familiar)
     error = None
     if min(len(familiar), len(foreign)) > 1:
         error = float(np.sqrt(sum(side.var(ddof=1) / len(side) for side in (under_familiar, under_foreign))))

@@ -1,7 +1,6 @@
 """The JSON results of version 0.1.0. They are all in bits/dim, of a file's first rows, and hold paths."""
 
 import contextlib
-import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -38,10 +37,7 @@ def upgrade_result(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     }
     result = missing | _training(stored) | dict(stored)
     if training := result.get("training"):
-        config = upgrade_config(training["config"])
-        if parent := config.get("init_from") or config.get("restore_checkpoint"):  # only its path names it
-            config = {"started_from": hashlib.sha256(ascii(parent).encode()).hexdigest()[:8]} | config
-        result["training"] = training | {"config": config}
+        result["training"] = training | {"config": upgrade_config(training["config"])}
     result["data"], result["trained_on"] = map(upgrade_identity, (stored["data"], stored.get("trained_on")))
     if trained_on := result["trained_on"]:  # enough to tell one run's training data from another's
         trained_on["digest"] = trained_on["digest"] or stored["trained_on"].get("fingerprint")
