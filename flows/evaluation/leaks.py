@@ -12,6 +12,7 @@ from flows.evaluation.file_set import FileSet
 from flows.evaluation.inputs import Scored
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.hashes import trained_on, validated_on
+from flows.upgrade.result_validation import old_validation_hashes
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,9 @@ def find_leaks(stored: Checkpoint, origin: Path | None, images: Scored, whole: I
 
     trained, chosen = among(trained_on(origin, stored.data) if origin else None, stored.data), None
     if stored.state.get("best_step") == stored.step:
-        chosen = among(validated_on(origin) if origin else None, stored.state.get("selected_on"))
+        chosen = among(
+            _validation_hashes(origin, images) if origin else None, stored.state.get("selected_on")
+        )
     unknown, warnings = None, []
     if trained is None:
         unknown = "the hashes of the training images are kept in the run's folder, and were not found"
@@ -62,3 +65,10 @@ def find_leaks(stored: Checkpoint, origin: Path | None, images: Scored, whole: I
     else:
         warnings += content_warnings(images, stored.spec.bits or 8)
     return Leaks(trained, unknown, 0 if chosen is None else int(chosen.sum()), warnings)
+
+
+def _validation_hashes(checkpoint: Path, images: Scored) -> np.ndarray | None:
+    hashes = validated_on(checkpoint)
+    if hashes is None and not isinstance(images, FileSet):
+        return old_validation_hashes(checkpoint, images.whole)
+    return hashes

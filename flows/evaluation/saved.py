@@ -89,8 +89,8 @@ class SavedEvaluation:
 
     @property
     def data_warnings(self) -> list[str]:
-        """Its warnings, less the one about trained-on images, which the `qualifiers` repeat."""
-        warnings = self.fields.get("warnings", [])
+        """Its warnings without their advice, less the one on trained-on images, which `qualifiers` has."""
+        warnings = [re.sub(r": [^:()]*$", "", warning) for warning in self.fields.get("warnings", [])]
         return warnings[1:] if self.fields.get("images_trained_on") else warnings
 
     @property

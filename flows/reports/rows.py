@@ -12,6 +12,7 @@ from flows.evaluation.units import NamedByUnit
 from flows.evaluation.wording import qualifiers, show_setting
 from flows.reports.groups import ScoredRun
 
+_SHOWN_APART = ("images", "conditions", "likelihood", "K")  # in a column or a footnote, and not in the name
 _INCOMPARABLE = {
     "images": "the data differ: these rows are not of the same images",
     "bits": "the bits differ, so these rows do not measure the same thing",
@@ -142,7 +143,9 @@ def _name(own: dict[str, Any], settings: list[dict[str, Any]]) -> str | None:
     """Between models nearly every setting differs, so a name has only those that its own model varies."""
     akin = [other for other in settings if other.get("model") == own.get("model")]
     akin = [other for other in akin if ("result" in other) == ("result" in own)]  # settings known, or not
-    varied = [show_setting(key, own[key]) for key in _differing(akin) if key in own]
+    varied = [
+        show_setting(key, own[key]) for key in _differing(akin) if key in own and key not in _SHOWN_APART
+    ]
     return " ".join([own["model"], *varied]) if "model" in own else None
 
 

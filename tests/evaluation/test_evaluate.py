@@ -148,6 +148,13 @@ def test_images_that_chose_the_checkpoint_are_counted(tmp_path):
     assert not later.audit["chosen_on_these_images"]
 
 
+def test_the_images_that_chose_a_checkpoint_of_an_earlier_version_are_counted():
+    stored = Path(__file__).parents[1] / "stored" / "0.1.0"
+    run = stored / "runs" / "holdout"
+    result = evaluate(run, stored / "data", split="train", iw_samples=1)
+    assert result.audit["images_chosen_on"] == read_json(run / "config.json")["holdout"]
+
+
 def test_grey_stored_as_colour_and_padding_are_named(bell):
     grey, padded = noise_images(12)[..., :1].repeat(3, axis=3), noise_images(12)
     padded[:, 0] = padded[:, -1] = 0
