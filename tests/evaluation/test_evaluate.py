@@ -279,7 +279,7 @@ def test_a_long_evaluation_gives_its_time_and_names_the_flag(bell, data, monkeyp
     caplog.set_level("INFO", "flows")
     for seconds, is_named in (1e9, False), (-1, True):
         monkeypatch.setattr("flows.evaluation.evaluator.LONG_SECONDS", seconds)
-        evaluate(bell, data, iw_samples=1024, limit=2, flow_constructor=BELL, check=False)
+        evaluate(bell, data, iw_samples=1024, **OWN)
         assert "expected time: 0:" in caplog.text and ("--tolerance" in caplog.text) == is_named
 
 
