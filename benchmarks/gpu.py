@@ -1,8 +1,8 @@
-"""What a training step of each preset asks of a GPU, at its published batch: the table in gpu.md.
+"""What a training step of each preset asks of a GPU, at its published batch: the table in docs/gpu.md.
 
     python -m benchmarks.gpu [--presets NAME ...] [--counts module:function]
 
-Each preset trains for three steps on random images, then validates and draws a grid, in a process of its own.
+Each preset trains for three steps on random images, in a process of its own. The last step is counted.
 """
 
 import json
@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 import tyro
 
-COLUMNS = ("batch", "micro-batch", "XLA calls", "launches", "waits", "peak GB")
+COLUMNS = (
+    "precision, batch, micro-batch, recomputes, XLA calls, launches, waits, held GB, temporary GB".split(", ")
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Flags:
 
 
 def measure(name: str, counter: str | None) -> dict[str, Any]:
-    counts = pkgutil.resolve_name(counter) if counter else dict
+    counts = pkgutil.resolve_name(counter) if counter else dict  # first: it may have to set up the driver
 
     import flows
     from flows.backend import tf
@@ -37,21 +39,28 @@ def measure(name: str, counter: str | None) -> dict[str, Any]:
     found: dict[str, Any] = {}
 
     def after_step(trainer: Any) -> None:
-        """The last step's figures stand, since earlier ones include the search for a micro-batch."""
-        batch, gradients = trainer.config.total_bs, trainer.gradients
-        *_, traced = gradients._graphs[False]._traced.values()
-        calls = sum("_XlaMustCompile" in op.node_def.attr for op in traced.graph.get_operations())
-        size = gradients.size(batch)
-        calls = -(-batch // size) * (1 if trainer.model.one_program else calls)
-        found.update(counts(), **{"batch": batch, "micro-batch": size, "XLA calls": calls})
+        gradients, examples = trainer.gradients, trainer.batches[trainer.step]
+        memory = tf.config.experimental.get_memory_info("GPU:0")
+        found.update(counts())
+        found.update(
+            {
+                "precision": trainer.config.precision,
+                "batch": len(examples),
+                "micro-batch": gradients.size(len(examples)),
+                "recomputes": "yes" if gradients.recomputes else "no",
+                "XLA calls": gradients.xla_calls(examples.x, examples.condition),
+                "held GB": round(memory["current"] / 1e9, 1),
+                "temporary GB": round((memory["peak"] - memory["current"]) / 1e9, 1),
+            }
+        )
+        tf.config.experimental.reset_memory_stats("GPU:0")
 
     shape = presets()[name].shape or ((64, 64, 3) if name == "tarflow" else (32, 32, 3))
+    images = np.random.default_rng(0).integers(256, size=(512, *shape), dtype=np.uint8)
+    only_steps = dict(steps=3, init_bs=2, valid_limit=0, sample_count=0, iw_samples=0)
     with tempfile.TemporaryDirectory() as folder:
-        for split, count in ("train", 512), ("valid", 256):
-            images = np.random.default_rng(count).integers(256, size=(count, *shape), dtype=np.uint8)
-            np.save(f"{folder}/{split}_{shape[0]}x{shape[1]}.npy", images)
-        flows.train(model=name, data=folder, logdir=f"{folder}/run", steps=3, iw_samples=0, hooks=after_step)
-    return found | {"peak GB": round(tf.config.experimental.get_memory_info("GPU:0")["peak"] / 1e9, 1)}
+        flows.train(model=name, data=images, logdir=f"{folder}/run", hooks=after_step, **only_steps)
+    return found
 
 
 def main(flags: Flags) -> None:

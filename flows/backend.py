@@ -6,6 +6,7 @@ Every module takes `tf` from here, because these settings count only before the 
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import platform
 import sys
@@ -49,9 +50,21 @@ def _without_keras() -> Iterator[None]:
         del sys.modules["keras"]
 
 
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For importing and tracing, whose many objects all live on. Collecting would add a tenth."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-with _silenced(), _without_keras():
+with _silenced(), _without_keras(), without_garbage_collection():
     import tensorflow as tf
     from tensorflow.compiler.tf2xla.python import xla as xla
     from tensorflow.compiler.xla.service.hlo_pb2 import HloProto as HloProto

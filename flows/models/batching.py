@@ -66,7 +66,8 @@ class Graph:
         with as_traced(), backend.tf32(self._tf32):
             with self._lock:
                 if key not in self._traced:
-                    traced = self._function.get_concrete_function(*tensors)
+                    with backend.without_garbage_collection():
+                        traced = self._function.get_concrete_function(*tensors)
                     self._traced[key] = function = CachedFunction(traced)
                     if not is_program(traced.function_def) and _branches(traced.graph):
                         self._branching.add(function)

@@ -10,7 +10,7 @@ from flows.training.monitor import peak_memory
 from flows.training.state import State, TrainResult
 from flows.training.trainer import Trainer
 
-_TIMED_STEPS, _TIMED_SECONDS = range(2, 21), 10.0
+_FEWEST_TIMED_STEPS, _MOST_TIMED_STEPS, _TIMED_SECONDS = 2, 20, 10.0
 
 
 def forecast(trainer: Trainer) -> TrainResult:
@@ -25,9 +25,8 @@ def forecast(trainer: Trainer) -> TrainResult:
 
     begins = done.seconds + start_up
     by_time = ((config.limits.deadline or math.inf) - begins) / pace
-    steps = max(
-        0, int(min(by_time, (math.inf if trainer.last_step is None else trainer.last_step) - done.step))
-    )
+    by_length = math.inf if trainer.last_step is None else trainer.last_step - done.step
+    steps = max(0, int(min(by_time, by_length)))
     last, seconds = done.step + steps, start_up + steps * pace
     size = 4 * sum(layout.size for layout in trainer.optimizer.layouts.values())
     count = _checkpoints_kept(trainer, steps, seconds)
@@ -38,6 +37,7 @@ def forecast(trainer: Trainer) -> TrainResult:
         + (f", and {memory['gpu_memory_mb']:,} MB on its GPU" if "gpu_memory_mb" in memory else ""),
         "batch": f"{config.total_bs:,} images, {mine:,} a rank",
         "micro-batch": f"{trainer.gradients.size(mine):,}",
+        "precision": config.precision,
         "steps": f"{last:,}" + f", of which {done.step:,} are done" * bool(done.step),
         "epochs": f"{last * config.total_bs / images:.3g}",
         "disk": f"{_bytes(size * count)} for up to {count:,} checkpoints of {_bytes(size)}",
@@ -56,10 +56,10 @@ def _bytes(count: int) -> str:
 def _time_steps(trainer: Trainer) -> tuple[float, float]:
     """The seconds until the first step is over, and the median of a few more; on rank 0's clock."""
     ends: list[float] = []
-    for timed in range(_TIMED_STEPS.stop):
+    for timed in range(_MOST_TIMED_STEPS + 1):
         trainer.take_step()
         ends.append(trainer.state.seconds)
-        if timed in _TIMED_STEPS and ends[-1] - ends[0] > _TIMED_SECONDS:
+        if timed >= _FEWEST_TIMED_STEPS and ends[-1] - ends[0] > _TIMED_SECONDS:
             break
     return ends[0], statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
 
@@ -67,10 +67,7 @@ def _time_steps(trainer: Trainer) -> tuple[float, float]:
 def _checkpoints_kept(trainer: Trainer, steps: int, seconds: float) -> int:
     """The most that will be on the disk at once."""
     config = trainer.config
-    intervals = [
-        config.saving.steps_per_dump,
-        config.monitoring.steps_per_val,
-    ]  # any validation may be a best
+    intervals = [config.saving.steps_per_dump, config.monitoring.steps_per_val]  # a validation may be a best
     written = 1 + sum(steps // every for every in intervals if every) + int(seconds / config.seconds_per_dump)
     # The newest few, the best, and one that is written before an older one goes.
     return min(written, config.saving.keep_last + 2) if config.saving.keep_last else written

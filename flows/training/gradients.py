@@ -12,6 +12,7 @@ import numpy as np
 
 from flows import backend, seeds
 from flows.backend import tf
+from flows.cache import is_program
 from flows.errors import FlowsError
 from flows.models.batching import Graph, fitting, micro_batches
 from flows.models.bound import Forward, Terms, training_noise
@@ -42,9 +43,6 @@ class MemoryPlan(NamedTuple):
     """Micro-batches at a time. Each thread holds its activations and a sum of gradients."""
     keep_products: bool
     """Whether the results of matrix products are kept for the backward pass, and not recomputed."""
-
-
-Plan = MemoryPlan  # TEMPORARY
 
 
 class Gradients:
@@ -117,6 +115,19 @@ class Gradients:
         if count and not (self.micro_batch or backend.on_gpu()):
             size = _evened(self.model.micro_batch, math.ceil(count / backend.workers()))
         return min(size, self.fitted or size)
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether the backward pass computes the networks' products again. Known after the first step."""
+        return self._can_keep_products and not (self.plan and MemoryPlan(*self.plan).keep_products)
+
+    def xla_calls(self, x: np.ndarray, condition: np.ndarray | None = None) -> int:
+        """How many XLA programs the host starts for the gradient of such a batch."""
+        batch = self._batch(x, condition)
+        graph, size = self._graphs[self._planned(batch).keep_products], self.size(len(x))
+        operations = graph.traced_for(*self._specs(size, batch)).traced.graph.get_operations()
+        calls = 1 if self.model.one_program else sum(is_program(each.node_def) for each in operations)
+        return calls * math.ceil(len(x) / size)
 
     @contextlib.contextmanager
     def compiling(self, x: np.ndarray, condition: np.ndarray | None = None) -> Iterator[None]:

@@ -18,7 +18,6 @@ SPEC = resolve_spec(
     "flowpp-tiny", (4, 4, 1), ModelSettings(filters=8, blocks=2, dropout_p=0.3, dequantizer="uniform")
 )
 IMAGES, POSITIONS = smooth_images(5, SPEC.shape, 1), [7, 8, 9, 10, 11]
-NO_LABELS = np.full(5, -1, np.int32)
 
 
 def plain_gradient(model, dropout=True, loss=lambda forward: -forward.log_weight):
@@ -43,7 +42,8 @@ def model():
 
 
 @pytest.mark.parametrize(
-    ("micro_batch", "recompute", "memory"), [(2, True, 1e9), (2, True, 0), (5, False, 1e9)]
+    ("micro_batch", "recompute", "memory"),
+    [(2, True, 1e9), pytest.param(2, True, 0, marks=pytest.mark.slow), (5, False, 1e9)],
 )
 def test_the_gradient_is_the_plain_one_dropout_included(model, micro_batch, recompute, memory):
     expected, log_weight = plain_gradient(model)
@@ -76,17 +76,16 @@ def test_a_loss_that_cannot_be_meant_is_refused(model, loss, cause):
         Gradients(model, 2, loss=loss)(model.weights, IMAGES, 0, 3, POSITIONS)
 
 
-@pytest.mark.parametrize("memory", [1e9, 0])
+@pytest.mark.parametrize("memory", [1e9, pytest.param(0, marks=pytest.mark.slow)])
 def test_blocks_that_run_as_one_loop_give_the_plain_gradient(model, memory):
     """As on a GPU, with products kept and with products recomputed."""
     gradients = Gradients(model, 5, memory=memory)
     gradients.loop_units = True
     gradient, terms = gradients(model.weights, IMAGES, 0, 3, POSITIONS)
     expected, log_weight = plain_gradient(model)
-    assert distance(gradient, expected) < 1e-4 and gradients.plan.keep_products == bool(memory)
+    assert distance(gradient, expected) < 1e-4 and gradients.recomputes == (memory == 0)
     np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
-    step = gradients._graphs[bool(memory)]
-    assert any("loop" in name for name in step.traced_for(*gradients._specs(5, [IMAGES, NO_LABELS])).names)
+    assert gradients.xla_calls(IMAGES) < Gradients(model, 5, memory=memory).xla_calls(IMAGES)
 
 
 def test_less_memory_keeps_less_and_then_runs_fewer_threads(monkeypatch):
