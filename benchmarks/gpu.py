@@ -16,9 +16,17 @@ from typing import Any
 import numpy as np
 import tyro
 
-COLUMNS = (
-    "precision, batch, micro-batch, recomputes, XLA calls, launches, waits, held GB, temporary GB".split(", ")
-)
+COLUMNS = [
+    "precision",
+    "batch",
+    "micro-batch",
+    "recomputes",
+    "XLA calls",
+    "launches",
+    "waits",
+    "held GB",
+    "temporary GB",
+]
 
 
 @dataclass(frozen=True)

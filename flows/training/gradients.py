@@ -23,7 +23,10 @@ from flows.nn.dropout import Dropout
 log = logging.getLogger("flows")
 
 Loss = Callable[[Forward], tf.Tensor]
-"""From what `build_forward` returns to a loss for each image, [N], in nats."""
+"""From what `build_forward` returns to a loss for each image, [N], in nats.
+
+So that one loss serves every model, a latent of several scales arrives joined, as [N, 1, 1, size].
+"""
 
 CPU_SHARE = 0.5  # of the host's free memory that a step plans to use; the rest is for all else
 GPU_SHARE = 0.9  # of a GPU's; the rest is lost between buffers
@@ -192,6 +195,8 @@ class Gradients:
         return gradient, tf.stack(list(forward.terms))
 
     def _losses(self, forward: Forward) -> tf.Tensor:
+        if self.loss is not negative_log_weight and not tf.is_tensor(forward.latent):
+            forward = forward._replace(latent=self.model.parts.flatten(forward.latent)[:, None, None, :])
         losses, wanted = self.loss(forward), forward.log_weight
         if not (tf.is_tensor(losses) and losses.dtype.is_floating and losses.shape == wanted.shape):
             found = f"{losses.dtype.name} {losses.shape}" if tf.is_tensor(losses) else type(losses).__name__

@@ -62,6 +62,15 @@ def test_a_loss_changes_the_gradient_but_not_the_reported_terms(model):
     np.testing.assert_allclose(terms.log_weight, log_weight, rtol=1e-5)
 
 
+def test_a_loss_gets_a_latent_of_several_scales_as_one_tensor():
+    model = Model(resolve_spec("glow", (4, 4, 1), ModelSettings(filters=4, scales=2, steps_per_level=1)))
+    model.xla = "none"
+    model.initialize(IMAGES)
+    gradients = Gradients(model, loss=lambda forward: tf.reduce_sum(forward.latent**2, [1, 2, 3]))
+    expected, _ = plain_gradient(model, loss=lambda forward: model.parts.flatten(forward.latent) ** 2)
+    assert distance(gradients(model.weights, IMAGES, 0, 3, POSITIONS)[0], expected) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("loss", "cause"),
     [
