@@ -27,13 +27,16 @@ def _labelled(kind: str) -> str:
 
 
 def _json_with(*keys: str) -> str:
+    """A JSON object, indented as we write it, that has these keys at its top level."""
     return r"\{" + "".join(rf'(?=.*\n  "{key}": )' for key in keys)
 
 
 def _checkpoint_with(text: str) -> str:
+    """A safetensors file of ours whose header holds this text."""
     return rf'.{{8}}\{{"__metadata__":\{{"flowbits[^\n]*?{text}'
 
 
+# For each kind of output, a regular expression that the beginning of such a file matches.
 SIGNATURES = {
     "images": _labelled("images"),
     "latents": _labelled("latents"),
@@ -44,6 +47,7 @@ SIGNATURES = {
     "ood": _json_with("scores", "reference_weights_hash"),
     "ood per-image": r"set,index,likelihood,",
     "comparison": _json_with("(second_better_on|groups)", "warnings"),
+    # Markdown or LaTeX with nothing put before or after it, or CSV.
     "table": r"(\| model +\||% Needs \\usepackage|\\begin\{tabular\}).*Written by flows compare( -->)?\n\Z"
     r"|name,runs,seeds,",
     "plot": r"\x89PNG.{,200}Software\0flows compare|%PDF-1.4\n%\xac\xdc.*/Creator \(flows compare\)",

@@ -65,7 +65,7 @@ def check_bijection(
                 raise Fault(bijection, f"build promised {declared}, but forward gave {found}")
             for batch in [(x, context), tf.nest.map_structure(_reversed, (x, context))]:  # each comes first
                 layer_checks.check_batch_independence(bijection, bijection.forward, batch, strict)
-                layer_checks.check_log_determinant(bijection, *batch, strict)
+                layer_checks.check_log_determinant(bijection, batch[0], batch[1], strict)
             layer_checks.check_inverse(bijection, x, context, strict)
     except Fault as fault:
         raise AssertionError(str(fault)) from None

@@ -173,8 +173,8 @@ class Decode(LatentFlags):
         latents = open_latents(self.latents)
         whole = open_conditions(_at_size(spec, self.size), self.label, self.condition)
         conditions = whole
-        if self.limit and whole.count:
-            rows = choose_rows(np.arange(whole.count), self.limit)
+        if self.limit and whole.length:
+            rows = choose_rows(np.arange(whole.length), self.limit)
             conditions = Conditions(lambda n: whole.read(rows[n % len(rows)]), len(rows), whole.path)
         conditions.require_rows(len(latents), "latents (if they were encoded with --limit, pass it again)")
         return latents, conditions

@@ -26,15 +26,15 @@ class Conditions(NamedTuple):
 
     read: Callable[[np.ndarray], Any] = lambda rows: None
     """From row numbers to the model's `condition` argument."""
-    count: int | None = None
+    length: int | None = None
     """The rows of the file. None if one label, or none, serves for all."""
     path: Path | None = None
 
     def require_rows(self, count: int, what: str) -> None:
         """Refuse a file that has neither one row for all, nor `count` rows."""
-        if self.count not in (None, 1, count):
+        if self.length not in (None, 1, count):
             raise FlowsError(
-                f"--condition {self.path} has {self.count:,} rows for {count:,} {what}: give one row for "
+                f"--condition {self.path} has {self.length:,} rows for {count:,} {what}: give one row for "
                 "each, or a single row for all"
             )
 

@@ -53,7 +53,7 @@ def write_samples(
     Sample i gets row i of the conditions. By default there is a sample for each row, up to 64 in a grid.
     """
     if count is None:
-        rows = conditions.count or DEFAULT_COUNT
+        rows = conditions.length or DEFAULT_COUNT
         count = min(rows, DEFAULT_COUNT) if output_format(path) == "grid" else rows
     shape, asked = (count, *model.shape), {"count": count, "temperature": temperature, "seed": seed}
     group.require_same("the samples asked for", asked | guidance)
