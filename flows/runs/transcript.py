@@ -21,7 +21,7 @@ class Transcript(logging.handlers.MemoryHandler):
         if self.target:
             with contextlib.suppress(OSError):
                 self.target.close()
-        self.setTarget(path and _LogFile(path))
+        self.setTarget(_LogFile(path) if path else None)
 
     def note(self, message: str, level: int = logging.INFO) -> None:
         """Record what reaches the screen some other way."""

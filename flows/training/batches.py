@@ -35,7 +35,7 @@ class TrainingExamples:
         positions = np.sort(rng.choice(len(self.images), min(count, len(self.images)), replace=False))
         return self.changed(self.images.examples(positions), [(0, place) for place in range(len(positions))])
 
-    def changed(self, examples: Examples, places: Sequence[tuple[int, int]]) -> Examples:
+    def changed(self, examples: Examples, places: Sequence[tuple[Any, Any]]) -> Examples:
         """Each example's random numbers depend only on the seed and its place: (step, position in batch)."""
         if not (self._transform or self.inputs.shift):
             return examples

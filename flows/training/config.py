@@ -41,6 +41,7 @@ Fraction = Annotated[float, Interval(gt=0, le=1)]
 Location = Annotated[Maybe[Path], Policy.FREE, Policy.PER_RANK]  # a resume compares what is there instead
 Words = Annotated[tuple[str, ...], tyro.conf.arg(help_behavior_hint="")]
 Function = Annotated[str | Callable[..., Any], tyro.conf.arg(constructor=str, metavar="NAME")]
+NamedClass = Annotated[str | type, tyro.conf.arg(constructor=str, metavar="NAME")]
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class OptimizerOptions(Checked):
 
     loss: Maybe[Function] = None
     """module:function from the forward pass to each image's loss in nats, to minimise in place of -log w."""
-    optimizer: ByPreset[Function] = "adam"
+    optimizer: ByPreset[NamedClass] = "adam"
     """The update rule: adam, adamw, adamax, glow-adamax, adamp, soap, or your own module:Class."""
     beta1: ByPreset[Decay] = 0.9
     """Decay of the gradient's running mean."""

@@ -1,7 +1,6 @@
 """A run's images: those that it trains on, those that choose its best checkpoint, and its test images."""
 
 import logging
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from flows.data.examples import Examples
 from flows.data.options import ArrayOptions, Shape, show_shape
+from flows.data.provenance import digest
 from flows.data.store import ImageSet, has_split, open_images
 from flows.distributed import Group
 from flows.errors import FlowsError
@@ -61,14 +61,12 @@ class Datasets:
 
     def _samples(self) -> dict[str, Any]:
         """Enough of each set to tell at once that a rank was given another file."""
-        return {
-            name: [
-                len(images),
-                images.sample(16).identity(),
-                images.has_labels and zlib.crc32(images.labels()),
-            ]
-            for name, images in self.sets.items()
-        }
+        found = {}
+        for name, images in self.sets.items():
+            sample = images.sample(16).identity()
+            labels = digest(images.labels()) if images.has_labels else None
+            found[name] = [len(images), sample["digest"], sample.get("condition_digest"), labels]
+        return found
 
     def without_leaks(self, config: TrainConfig, seen_before: np.ndarray | None) -> "Datasets":
         """With no validation image that is trained on, or whose hash is in `seen_before`.

@@ -186,10 +186,6 @@ def recipe_facts(recipe: Mapping[str, Any]) -> Settings:
     return {name: value for name, value in settings.items() if name in shown and value is not None}
 
 
-def training_facts(stored: Any) -> Settings:
+def training_facts(stored: Mapping[str, Any]) -> Settings:
     """What is worth showing of a stored config."""
-    if isinstance(stored, str):  # TEMPORARY
-        from flows.models.registry import find_preset
-
-        return recipe_facts(find_preset(stored).recipe)
     return {k: v for k, v in stored.items() if k in SETTINGS and GROUP_OF.get(k) != "architecture"}

@@ -53,7 +53,7 @@ def set_up(settings: Settings, folder: RunFolder, stored: Record | None, group: 
     if stored:
         group.on_chief(lambda: require_same_source(stored, given.origin))
     source = None if stored else group.on_chief(lambda: read_source(given.origin))
-    earlier = ModelSpec.from_json(stored["spec"]) if stored else source and source.spec
+    earlier = ModelSpec.from_json(stored["spec"]) if stored else source.spec if source else None
     is_inherited = "model" not in settings or bool((stored or settings).get("restore_checkpoint"))
     inherited = earlier if is_inherited else None
 
@@ -62,18 +62,15 @@ def set_up(settings: Settings, folder: RunFolder, stored: Record | None, group: 
     datasets = group.on_all(lambda: _open(config, settings, stored, inherited))
     datasets.hash_once(group, folder.path)
     examples = TrainingExamples(datasets.train, config.inputs, config.seed)
-    code = Code(
-        *(settings.get(role) for role in ("model", "coupling", "conditioner")),
-        check=config.execution.check,
-        edited=config.execution.edited,
-    )
+    named = settings.get("model"), settings.get("coupling"), settings.get("conditioner")
+    code = Code(*named, check=config.execution.check, edited=config.execution.edited)
     spec = _describe_model(config, given, code, datasets, examples, earlier, is_inherited)
     if source and config.origin.restore_checkpoint:
         _require_same_model(source.spec, spec, resume.given_names(settings))
 
     seen_before = group.on_chief(lambda: _seen_before(folder, source))
     identities = {name: images.identity() for name, images in datasets.sets.items()}
-    record = flatten(config) | spec.given() | {"model_args": spec.model_args, "spec": spec.to_json()}
+    record: Record = flatten(config) | spec.given() | {"model_args": spec.model_args, "spec": spec.to_json()}
     record |= {"given": resume.given_names(settings), "images": {"valid": None, "test": None} | identities}
     record |= group.on_chief(lambda: _beginnings(stored, source))
     local = {*marked(Policy.PER_RANK), "images", "given"}

@@ -59,7 +59,7 @@ class State:
     def of(cls, checkpoint: Checkpoint, score_name: str = "score") -> "State":
         keys = {each.name: each.name.replace("score", score_name) for each in dataclasses.fields(cls)}
         values = {name: checkpoint.state[key] for name, key in keys.items() if key in checkpoint.state}
-        return cls(**values | {"step": checkpoint.step})
+        return dataclasses.replace(cls(**values), step=checkpoint.step)
 
     def to_json(self, score_name: str) -> dict[str, Any]:
         return {name.replace("score", score_name): value for name, value in dataclasses.asdict(self).items()}

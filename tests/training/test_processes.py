@@ -3,6 +3,7 @@
 import os
 import pty
 import subprocess
+import sys
 import termios
 from pathlib import Path
 
@@ -79,6 +80,33 @@ def test_two_ranks_follow_one_through_an_uneven_batch_and_a_signal(fit, data, tm
         )
         assert shared == pytest.approx(alone, rel=1e-4)
     assert fit("first/run", steps=10, total_bs=5, flip=True, **own).step == 10
+
+
+OWN_CODE_ON_RANKS = """
+import numpy as np, flows, flows.data.readers as readers
+from mpi4py import MPI
+from tests.training import toys
+
+hashed, image_hash = [], readers.image_hash
+readers.image_hash = lambda image: hashed.append(1) or image_hash(image)
+settings = dict(model=toys.linear, data="x.npy", condition="c.npy", holdout=8, total_bs=5, check=False)
+settings |= dict(transform=toys.crop, loss=toys.penalised, optimizer=toys.SignMomentum, sample_count=0)
+for name, steps in [("parts", 2), ("parts", 5), ("whole", 5)]:
+    hashed.clear()
+    flows.train(logdir=name, steps=steps, iw_samples=0, **settings)
+    is_first_start = MPI.COMM_WORLD.rank == 0 and (name, steps) != ("parts", 5)
+    assert len(hashed) // 100_000 == is_first_start, len(hashed)
+"""
+
+
+@pytest.mark.slow
+def test_on_two_ranks_the_data_is_hashed_once_and_own_code_resumes_bit_for_bit(tmp_path):
+    np.save(tmp_path / "x.npy", smooth_images(50_000, (4, 4, 3)))
+    np.save(tmp_path / "c.npy", np.random.default_rng(0).normal(size=(50_000, 2)))
+    launch = ["mpiexec", "-n", "2", sys.executable, "-m", "mpi4py", "-c", OWN_CODE_ON_RANKS]
+    done = subprocess.run(launch, capture_output=True, text=True, timeout=300, env=ENV, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert stored_bytes(tmp_path / "parts") == stored_bytes(tmp_path / "whole")
 
 
 @pytest.mark.slow

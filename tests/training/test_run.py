@@ -51,7 +51,7 @@ def test_a_preset_learns_and_resumes_bit_for_bit(data, tmp_path, capsys):
     assert min(last[f"grad_norm_{flow}"] for flow in ("dequant", "posterior", "flow")) > 0
     evaluation = json.loads((run / "evaluation.json").read_text())
     assert evaluation["bpd"] == pytest.approx(metrics(run, "valid_bpd")[-1]["valid_bpd"], abs=1e-5)
-    assert f"{evaluation['bpd']:.3f}"[:-1] in shown.out and "very images" in shown.err
+    assert f"{evaluation['bpd']:.3f}"[:-1] in shown.out and "chose this checkpoint" in shown.out
     assert (status(run)["state"], status(run)["reason"]) == ("finished", "steps")
     assert "length: 30 steps" in shown.err and "length: 30 steps" in (run / "console.log").read_text()
     assert "tensorflow" in (run / "launches.jsonl").read_text()
@@ -146,7 +146,7 @@ def test_patience_keeps_and_evaluates_the_best(fit, data, tmp_path):
     assert (result.reason, result.step, steps_saved(tmp_path / "run")) == ("patience", 10, [4, 9, 10])
     evaluation = json.loads((tmp_path / "run/evaluation.json").read_text())
     assert (evaluation["step"], evaluation["num_images"], evaluation["iw_samples"]) == (4, 5, 3)
-    assert evaluation["bpd"] == result.bpd and "very images" not in json.dumps(evaluation)
+    assert evaluation["bpd"] == result.bpd and "chose this checkpoint" not in json.dumps(evaluation)
     held_out = open_images(data, "train").sample(8, last=True)
     model = load(result.best, flow_constructor=toys.linear)
     assert result.valid_bpd == pytest.approx(flows.evaluate(model, held_out, iw_samples=1).bpd)
