@@ -27,6 +27,12 @@ def test_a_loss_changes_the_weights_but_the_logs_show_the_true_bound(fit, tmp_pa
     assert penalised.valid_bpd != plain.valid_bpd
 
 
+@pytest.mark.slow
+def test_a_loss_on_the_latent_works_for_a_multi_scale_model(fit):
+    glow = {"model": "glow", "filters": 2, "scales": 2, "steps_per_level": 1, "valid_limit": 0}
+    assert fit(steps=1, **glow, loss=toys.penalised).state == "finished"
+
+
 def test_after_a_crop_validation_takes_whole_images_if_the_model_can_and_else_their_centres(
     fit, data, caplog
 ):
