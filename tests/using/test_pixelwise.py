@@ -65,6 +65,7 @@ def test_the_heat_map_shows_each_image_beside_its_bits(model, probabilities, tmp
     assert np.abs(shown[:, 2:].astype(int) - expected).max() <= 3
 
 
+@pytest.mark.slow
 def test_heat_maps_of_image_files_keep_each_size_and_give_each_name_and_score(model, tmp_path, capsys):
     (photos := tmp_path / "photos").mkdir()
     images = {"a b.png": noise_images(1, 0, (3, 2, 1))[0], "wide.png": noise_images(1, 1, (2, 7, 1))[0]}
