@@ -62,7 +62,7 @@ UNIFORM_SHARE = 1e-5  # of each value's probability, which bounds the slopes fro
 MIN_LOG_SCALE = -4.0
 FAR = 1e4  # in scales: where the first and last level end
 CONTEXT_FEATURES = 8
-BAND_PIXELS = 2**16  # scored at a time in a large image
+BAND_PIXELS = 2**15  # scored at a time in a large image
 
 
 class _BinnedMixture:
