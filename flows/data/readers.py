@@ -53,7 +53,7 @@ class Reader:
         """Equal for two readers only if they read one untouched file in the same way. None for an array."""
         if not isinstance(self.array, FileRows):
             return None
-        return repr((self.array.stamp, self.shape, self.layout, type(self).__name__))
+        return repr((self.array.stamp, self.shape, self.layout == "nchw", type(self).__name__))
 
     def stored(self, rows: np.ndarray) -> np.ndarray:
         """These rows with the channels last, and their values as they are stored."""
