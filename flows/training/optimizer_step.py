@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import get_args
 
 import numpy as np
@@ -39,7 +39,7 @@ BUILT_IN: dict[str, type[Optimizer]] = {
 _SAME_STATE_AS = {"adamw": "adam", "adamp": "adam", "glow-adamax": "adamax"}
 
 
-def find_optimizer(given: str | type) -> type[Optimizer]:
+def find_optimizer(given: str | Callable) -> type[Optimizer]:
     """The class for a built-in name, a "module:Class" that the user gave, or a class."""
     if isinstance(given, str) and ":" not in given:
         if given not in BUILT_IN:
@@ -178,10 +178,11 @@ class Updater:
             ]
         stacks = collections.defaultdict(list)
         for view in self._views:
-            stacks[dataclasses.replace(view, path=""), *state_shapes[view.path].items()].append(view.path)
+            kind = dataclasses.replace(view, path=""), tuple(state_shapes[view.path].items())
+            stacks[kind].append(view.path)
         return [
             _Call(view, paths, (len(paths), *view.shape), {name: (len(paths), *s) for name, s in state})
-            for (view, *state), paths in stacks.items()
+            for (view, state), paths in stacks.items()
         ]
 
     def _measure_graph(self, gradient: tf.Tensor, scale: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
