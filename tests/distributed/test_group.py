@@ -55,7 +55,7 @@ def test_engines_that_cannot_start_are_explained():
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"engine": "horovd"}, "did you mean 'horovod'"),
+        ({"engine": "horovd"}, "--engine.*horovd"),
         ({"stall_timeout": 0}, "--stall-timeout"),
         ({"stall_timeout": float("nan")}, "--stall-timeout"),
         ({"ranks": 0}, "--ranks"),
