@@ -16,7 +16,7 @@ from tests.ingest.builders import pngs, write_tar
 SMALL = {
     "vflow-imagenet32": f"{BELL} --no-check --steps 2 --total-bs 4 --iw-samples 0 --sample-count 0",
     "--holdout 1000": "--holdout 4",
-    "--tolerance 0.001": f"--tolerance 0.1 --iw-samples 8 --model {BELL} --no-check",
+    "evaluate.py runs/vflow-0": f"evaluate.py runs/vflow-0 --iw-samples 8 --model {BELL} --no-check",
     "--count 64": f"--count 4 --model {BELL}",
 }
 
@@ -60,11 +60,15 @@ def test_the_page_leads_from_the_archives_to_the_table(tmp_path, monkeypatch):
     in_process(sample)
     in_process(compare + " --json table.json")
 
-    results = [read_json(tmp_path / "runs" / name / "paper.json") for name in ("vflow-0", "vflow-1")]
-    assert results[0]["estimate"] and results[0]["images_trained_on"] == 0 and results[0]["warnings"] == []
+    results = [read_json(path) for path in sorted(tmp_path.glob("runs/vflow-*/evaluation-*.json"))]
+    assert (
+        results[0]["iw_samples"] == 8
+        and results[0]["images_trained_on"] == 0
+        and results[0]["warnings"] == []
+    )
     assert results[0]["data"]["record"]["version"] == "van-den-oord"
     first, second = read_json(tmp_path / "table.json")["groups"]
-    assert first["name"].endswith(" lr=0.1") and second["seeds"] == [0, 1] and second["training_seconds"] > 0
+    assert first["name"] == "Flow++" and second["seeds"] == [0, 1] and second["training_seconds"] > 0
     assert second["bpd"] == pytest.approx((results[0]["bpd"] + results[1]["bpd"]) / 2)
     assert f"{second['bpd']:.4f}" in Path("table.tex").read_text()
     assert Path("samples.png").stat().st_size and Path("curves.png").stat().st_size
