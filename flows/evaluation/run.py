@@ -24,6 +24,7 @@ from flows.files import PathLike
 from flows.gate import guard
 from flows.models.code import Code, Named
 from flows.models.model import Model
+from flows.models.probe import code_probe
 from flows.models.sums import milestones
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
@@ -154,6 +155,7 @@ class EvaluationJob:
             "exact": model.parts.exact,
             "checked": model.checked,
             "edited": model.code.edited,
+            "code_probe": None if model.checked is None else group.on_chief(lambda: code_probe(model)),
             "weights": weights if stored.path else "given",
             "step": stored.step,
             "checkpoint": stored.path and short_path(stored.path, 3 if in_run else 1),

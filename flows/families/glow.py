@@ -74,7 +74,7 @@ def construct_published(spec: ModelSpec, *, additive: bool = False, top_prior: b
         return GlowSteps(GlowStep((), **_step(ActNorm(), Orthogonal(), coupling)) for coupling in couplings)
 
     def factor_out(coarser: Chain) -> dict[str, Bijection]:
-        prior = Coupling(GlowConv, Standardize())
+        prior = Coupling(GlowConv, GaussianPrior())
         return dict(split=Channels(), prior=prior, swap=Swap(), coarser=Parallel([Chain(), coarser]))
 
     return _parts(spec, steps, factor_out, {"top": TopPrior()} if top_prior else {}, Centre(spec.levels))
@@ -216,7 +216,7 @@ class Additive(Elementwise):
         return y - h[0], tf.zeros_like(y)
 
 
-class Standardize(Elementwise):
+class GaussianPrior(Elementwise):
     """y = (x - mean) exp(-log deviation): a learned Gaussian prior, written as a map to the standard one."""
 
     count = 2

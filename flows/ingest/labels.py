@@ -36,7 +36,7 @@ _IDX_LABELS = b"\0\0\x08\x01"
 _NAME_LISTS = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt", "label.labels.txt")
 
 
-class Labels(NamedTuple):
+class FoundLabels(NamedTuple):
     numbers: np.ndarray  # int64, for each row
     class_names: list[str] | None
     problems: dict[str | None, FlowsError]  # why a split has no labels
@@ -113,7 +113,7 @@ class LabelFinder:
 
     def resolve(
         self, staging: Staging, rows: np.ndarray, splits: dict[str | None, np.ndarray], is_copy: np.ndarray
-    ) -> Labels:
+    ) -> FoundLabels:
         """The labels of `rows`, whose positions `splits` gives, starting with the training split."""
         origins = list(staging.origins)
         numbers = np.full(len(rows), -1) if self._options.labels_from else rows["label"].astype(np.int64)
@@ -151,7 +151,7 @@ class LabelFinder:
                 problems[split] = FlowsError(f"--labels: {error}")
                 numbers[positions], classes[positions] = -1, None
         class_names = _number_classes(classes, numbers, keep_numbers=not folder_classes)
-        return Labels(numbers, class_names or self._names_for(numbers, origins), problems)
+        return FoundLabels(numbers, class_names or self._names_for(numbers, origins), problems)
 
     def _beside(self, origin: Origin, rows: np.ndarray) -> np.ndarray | None:
         """The labels in the file beside an idx or .npy file."""

@@ -26,7 +26,7 @@ from flows.ingest.convert import Converter
 from flows.ingest.copies import find_copies
 from flows.ingest.decoded import memory_errors
 from flows.ingest.entry import ReadContext
-from flows.ingest.labels import LabelFinder, Labels
+from flows.ingest.labels import FoundLabels, LabelFinder
 from flows.ingest.options import PrepareOptions
 from flows.ingest.outputs import Dataset, Destination
 from flows.ingest.selection import Selection
@@ -181,7 +181,7 @@ class _Preparation(contextlib.ExitStack):
             log.warning("the 5-bit levels are stored times 8: train on them with --bits 5")
 
     def _name_outputs(
-        self, splits: dict[str | None, np.ndarray], labels: Labels | None
+        self, splits: dict[str | None, np.ndarray], labels: FoundLabels | None
     ) -> dict[str, np.ndarray]:
         """The positions of the rows of each output, from those of the source's splits."""
         problems, asked = labels.problems if labels else {}, self.options.split
@@ -199,7 +199,7 @@ class _Preparation(contextlib.ExitStack):
         return {str(asked) if is_named else "train": np.sort(np.concatenate(list(splits.values())))}
 
     def _dataset(
-        self, name: str, all_rows: np.ndarray, positions: np.ndarray, labels: Labels | None, shape: Shape
+        self, name: str, all_rows: np.ndarray, positions: np.ndarray, labels: FoundLabels | None, shape: Shape
     ) -> Dataset:
         options, rows, every_origin = self.options, all_rows[positions], list(self.staging.origins)
         origins = [every_origin[number] for number in np.unique(rows["origin"])]

@@ -35,6 +35,14 @@ def probe(model: ModelGraphs, weights: Any) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in found.numpy().tolist()]
 
 
+def code_probe(model: ModelGraphs) -> list[float | None]:
+    """The probe under fixed weights. It tells versions of the code apart, however each was trained."""
+    weights = np.sin(np.arange(model.layout.size) ** 1.5).astype(np.float32)
+    for path, shape in model.layout.shapes.items():  # small enough that no layer blows its input up
+        weights[model.layout.slices[path]] *= 0.5 / math.sqrt(max(4, math.prod(shape[:-1])))
+    return probe(model, weights)
+
+
 def disagreement(model: ModelGraphs, weights: Any, stored: list[float | None]) -> tuple[float, float] | None:
     """A stored log w and today's, if they differ by more than other hardware's rounding could explain."""
     before, now = np.array([stored, probe(model, weights)], float)

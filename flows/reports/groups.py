@@ -18,6 +18,7 @@ from flows.training.settings import weight_settings
 from flows.upgrade.run import upgrade_config
 
 _FITTED_TO_DATA = ("mean", "std", "condition_mean", "condition_std")
+_PROBE_ROUNDING = 2e-5  # relative: what other hardware may change
 _ORIGINS = ("init_from", "restore_checkpoint", "started_from")
 
 
@@ -44,6 +45,8 @@ def group_by_settings(
     runs, warnings = [_scored_run(saved) for saved in results], []
     for run, name in zip(runs, names, strict=False):
         run.settings["name"] = name
+    for members in _by_settings(runs):
+        _number_code_versions(members)
     for field in ("step", "weights_hash"):  # one run's checkpoints must not pass for several seeds
         for members in _by_settings(runs):
             versions = {(run.seed, run.saved.fields.get(field)) for run in members}
@@ -60,6 +63,24 @@ def group_by_settings(
             if run not in groups[-1]
         ]
     return groups, warnings
+
+
+def _number_code_versions(runs: list[ScoredRun]) -> None:
+    """Runs whose own code was edited in between are not seeds of one model. Their probes tell."""
+    versions: list[np.ndarray] = []
+    numbers = []
+    for run in runs:
+        found = np.array(run.saved.fields.get("code_probe") or [], float)
+        is_same = [
+            known.shape == found.shape and np.allclose(known, found, _PROBE_ROUNDING, equal_nan=True)
+            for known in versions
+        ]
+        numbers.append(is_same.index(True) if any(is_same) else len(versions))
+        if not any(is_same):
+            versions.append(found)
+    if len(versions) > 1:
+        for run, number in zip(runs, numbers, strict=True):
+            run.settings["code"] = number + 1
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -150,7 +150,7 @@ class OptimizerOptions(Checked):
 
 
 @dataclass(frozen=True)
-class Origin(Checked):
+class OriginOptions(Checked):
     """Where a new run's weights come from, if not from data-dependent initialisation."""
 
     restore_checkpoint: Annotated[Maybe[Path], Policy.PER_RANK] = None
@@ -244,7 +244,7 @@ class TrainConfig:
     architecture: ModelSettings = field(default_factory=ModelSettings)
     schedule: ScheduleOptions = field(default_factory=ScheduleOptions)
     update: OptimizerOptions = field(default_factory=OptimizerOptions)
-    origin: Origin = field(default_factory=Origin)
+    origin: OriginOptions = field(default_factory=OriginOptions)
     saving: Annotated[Saving, Policy.REOPENS] = field(default_factory=Saving)
     monitoring: Annotated[Monitoring, Policy.REOPENS] = field(default_factory=Monitoring)
     execution: Annotated[Execution, Policy.FREE] = field(default_factory=Execution)

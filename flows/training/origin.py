@@ -15,7 +15,7 @@ from flows.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoin
 from flows.runs.layout import HIDDEN_PATH, Record
 from flows.runs.load import pack_group, require_unedited
 from flows.training.batches import TrainingExamples
-from flows.training.config import Origin, TrainConfig
+from flows.training.config import OriginOptions, TrainConfig
 from flows.training.optimizer_step import WEIGHTS, Updater, select
 from flows.training.resume import load_vectors
 from flows.training.state import FIRST_LOSS_SCALE, State
@@ -23,7 +23,7 @@ from flows.training.state import FIRST_LOSS_SCALE, State
 log = logging.getLogger("flows")
 
 
-def read_source(origin: Origin) -> Checkpoint | None:
+def read_source(origin: OriginOptions) -> Checkpoint | None:
     """The checkpoint to start from, without its tensors. Of a run, one restores the newest."""
     if origin.restore_checkpoint:
         return read_checkpoint(newest_checkpoint(origin.restore_checkpoint), groups=())
@@ -37,7 +37,7 @@ def source_id(source: Checkpoint) -> str:
     return f"{source.run_id or hashlib.sha256(header).hexdigest()[:32]}:{source.step}"
 
 
-def require_same_source(stored: Record, origin: Origin) -> None:
+def require_same_source(stored: Record, origin: OriginOptions) -> None:
     """A resume need not name the checkpoint that the run began from, and it may be gone. But no other."""
     for name in ("restore_checkpoint", "init_from"):
         if not (path := getattr(origin, name)):
@@ -122,7 +122,7 @@ def _all_weights(source: Checkpoint, group: str, model: Model) -> np.ndarray:
     return weights
 
 
-def _with_parts_of(source: Checkpoint, origin: Origin, model: Model) -> tf.Tensor:
+def _with_parts_of(source: Checkpoint, origin: OriginOptions, model: Model) -> tf.Tensor:
     """The model's weights, with the parts under --init-only taken from `source`."""
     shapes, weights = model.layout.shapes, model.weights.numpy()
     theirs = read_checkpoint(source.path or "", [origin.init_weights]).tensors[origin.init_weights]

@@ -29,6 +29,7 @@ def upgrade_result(stored: Mapping[str, Any]) -> Mapping[str, Any]:
         "exact": False,
         "checked": None,
         "edited": False,
+        "code_probe": _code_probe(stored),
         "image_shape": shape,
         "trained_shape": shape,
         "images_trained_on": None,
@@ -47,6 +48,11 @@ def upgrade_result(stored: Mapping[str, Any]) -> Mapping[str, Any]:
         result[key] = [re.sub(r"(?<= )/\S+/", "", text) for text in stored[key]]
     per_image = {"index": list(range(first_row, first_row + count))} | result.pop("per_image")
     return without_paths(result) | {"per_image": per_image}
+
+
+def _code_probe(stored: Mapping[str, Any]) -> list[int] | None:
+    """A digest of the source stood in its place. Its bytes tell versions of a user's code apart as well."""
+    return None if stored.get("checked") is None else list(bytes.fromhex(stored["code_digest"]))
 
 
 def _training(stored: Mapping[str, Any]) -> dict[str, Any]:

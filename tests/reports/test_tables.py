@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flows import FlowsError
+from flows import FlowsError, Model, ModelSpec, evaluate
 from flows.files import write_json
 from flows.reports.compare import compare
 from flows.runs.layout import Run
-from tests.evaluation.toys import flows, read_json
+from tests.evaluation.toys import BELL, SHAPE, bell, edited_bell, flows, noise_images, read_json
 
 RELEASED = Path(__file__).parents[1] / "stored" / "format-1-result" / "result.json"
 NASTY = "=a|b_c & $\\x{ 100% <i>*\n"
@@ -136,6 +136,20 @@ def test_one_run_never_passes_for_several_seeds(run):
         ("flowpp-tiny step=9", 1),
     ]
     assert table.groups[0].bpd_seed_sd is None and "same weights" in table.warnings[0]
+
+
+def test_runs_whose_own_code_was_edited_in_between_are_not_seeds_of_one_model(run):
+    def probe_of(constructor):
+        model = Model(ModelSpec(name=BELL, shape=SHAPE), constructor)
+        model.initialize(noise_images(4))
+        found = evaluate(model, noise_images(4), iw_samples=1, check=False).audit["code_probe"]
+        return {"code_probe": found}
+
+    before, edited = probe_of(bell), probe_of(edited_bell)
+    rounded = {"code_probe": [value * (1 + 1e-6) for value in before["code_probe"]]}
+    runs = [run(f"r{seed}", seed, fields=fields) for seed, fields in enumerate([before, edited, rounded])]
+    groups = compare(runs).groups
+    assert [list(group.seeds) for group in groups] == [[0, 2], [1]] and groups[0].name != groups[1].name
 
 
 def test_runs_that_differ_in_an_earlier_stage_or_their_origin_are_not_grouped(run, tmp_path):
