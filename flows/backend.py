@@ -66,6 +66,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 with _silenced(), _without_keras(), without_garbage_collection():
     import tensorflow as tf
+    from tensorflow.compiler.jit.ops.xla_ops import xla_launch as xla_launch
     from tensorflow.compiler.tf2xla.python import xla as xla
     from tensorflow.compiler.xla.service.hlo_pb2 import HloProto as HloProto
     from tensorflow.python.client import pywrap_tf_session

@@ -45,7 +45,8 @@ class CachedFunction:
         self.names, functions = _named_by_content(traced)
         """The new name of the function, and of each that it calls, by its old one."""
         self.programs = [name for name, function in functions.items() if is_program(function)]
-        self._is_renamed, self._is_saved = bool(self.programs), False
+        self._is_renamed, self._has_run = bool(self.programs), False
+        self._claimed: set[str] = set()  # by a thread in `load_programs`
         with _lock:
             for name, function in functions.items():
                 if self._is_renamed and not context().has_function(name):
@@ -60,17 +61,33 @@ class CachedFunction:
             outputs = self._call_by_name(tensors)
         except tf.errors.OpError as error:
             suspects = _loaded.intersection(self.programs)
-            if self._is_saved or not suspects or backend.is_out_of_memory(error):
+            if self._has_run or not suspects or backend.is_out_of_memory(error):
                 raise
             # A sound file may hold a program that this machine cannot load. Under its old name it compiles.
             self._is_renamed = False
             _forget(suspects)
             return self.traced(*tensors)
-        if not self._is_saved:
-            self._is_saved = True
+        if not self._has_run:
+            self._has_run = True
             with _lock:
                 _save_new_entries()
         return outputs
+
+    def load_programs(self) -> None:
+        """Prepare the programs from disk, by running each on zeros, while another thread calls first.
+
+        That call would take them one by one, from the first. This takes them from the last.
+        """
+        for call in reversed(self.traced.graph.get_operations()):
+            if self._has_run:
+                return
+            if call.type == "PartitionedCall" and is_program(call.node_def):  # one without side effects
+                name = self.names[call.get_attr("f").name]
+                if name in _loaded and name not in self._claimed:
+                    self._claimed.add(name)
+                    with contextlib.suppress(tf.errors.OpError, ValueError):  # it will show in the call
+                        zeros = [tf.zeros(tensor.shape, tensor.dtype) for tensor in call.inputs]
+                        backend.xla_launch([], zeros, [], [tensor.dtype for tensor in call.outputs], name)
 
     def _call_by_name(self, tensors: Iterable[tf.Tensor]) -> Any:
         traced = self.traced

@@ -73,7 +73,7 @@ class Gradients:
         self.plan: Sequence[Any] | None = None
         """A `MemoryPlan`, made at the first step. One that is set before then stands if it still fits."""
         self.loop_units = backend.on_gpu()
-        self._is_planned = False
+        self._is_planned = self._has_run = False
         self._has_dropout = any(isinstance(m, Dropout) and m.rate for _, m in model.parts.walk())
         self._graphs = {
             keep: Graph(
@@ -158,6 +158,8 @@ class Gradients:
 
         def accumulate(thread: int) -> tf.Tensor:
             """A fixed share of the micro-batches, which fixes the order of the sum, and so its rounding."""
+            if thread and not self._has_run:
+                graph.traced_for(*self._specs(size, inputs[:2])).load_programs()
             summed = None
             for number in range(thread, len(batches), threads):
                 is_real = number * size + np.arange(size) < count  # the last one is filled up
@@ -168,6 +170,7 @@ class Gradients:
             return summed
 
         gradient = tf.add_n(backend.parallel_map(accumulate, range(threads)))
+        self._has_run = True
         return gradient, Terms(*tf.unstack(tf.slice(tf.concat(terms, 1), [0, 0], [3, count])))
 
     def _gradient_graph(
