@@ -15,6 +15,7 @@ import logging
 import os
 import re
 import threading
+import weakref
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -53,6 +54,8 @@ class CachedFunction:
                     context().add_function_def(function)
             for program in set(self.programs) - set(_entries):
                 _entries[program] = _load(program)
+        if self._is_renamed and not is_program(traced.function_def):  # programs stay, for other callers
+            weakref.finalize(self, context().remove_function, self.names[traced.name.decode()]).atexit = False
 
     def __call__(self, *tensors: tf.Tensor) -> Any:
         if not (self._is_renamed and tf.executing_eagerly()):
@@ -123,8 +126,11 @@ def _named_by_content(traced: Any) -> tuple[dict[str, str], dict[str, Any]]:
             for value in node.attr.values():
                 for called in [value.func] if value.HasField("func") else value.list.func:
                     called.name = rename(called.name) if called.name in originals else called.name
-        digest = hashlib.sha256(modes + function.SerializeToString(deterministic=True)).hexdigest()
-        function.signature.name = f"flows_{digest[:32]}"
+        if name == traced.name.decode() and not is_program(function):  # never stored, so not shared
+            function.signature.name = f"{name}_renamed"
+        else:
+            digest = hashlib.sha256(modes + function.SerializeToString(deterministic=True)).hexdigest()
+            function.signature.name = f"flows_{digest[:32]}"
         renamed[function.signature.name] = function
         return function.signature.name
 

@@ -1,4 +1,7 @@
-"""What a pass through a model runs with: weights, dropout keys, precision and mode."""
+"""What a pass through a model runs with: weights, dropout keys, precision and mode.
+
+A *unit* is a module that is compiled as a program of its own: see `flows.nn.reuse`.
+"""
 
 import contextlib
 import contextvars
@@ -28,7 +31,7 @@ class Scope:
     programs: dict[Any, Any] | None = None
     """Where units keep their compiled programs. None: units run inline."""
     recompute: bool = False
-    """Whether compiled units recompute their activations for the gradient."""
+    """Whether a unit's gradient is a second program, which computes again whatever was not kept."""
     observer: Callable[[Any, Any], None] | None = None
     """Called with each layer and its output, for debugging."""
     keep: Callable[[Callable[[], tf.Tensor]], tf.Tensor] = lambda compute: compute()

@@ -1,5 +1,6 @@
 """The cache of compiled programs, with real processes and real files."""
 
+import gc
 import json
 import os
 import subprocess
@@ -104,6 +105,17 @@ def test_a_name_follows_the_computation_and_nothing_else():
         return graph.traced_for(x).programs
 
     assert names(2.0) == names(2.0) != names(3.0)
+
+
+def test_a_graph_that_is_dropped_leaves_only_its_programs_registered():
+    inner, x = compiled(lambda x: 2 * x), tf.ones([2])
+    first, second = Graph(lambda x: inner(x) + 1), Graph(lambda x: inner(x) + 1)
+    first(x), second(x)
+    names, programs = first.traced_for(x).names.values(), first.traced_for(x).programs
+    del first
+    gc.collect()
+    assert [name for name in names if backend.context().has_function(name)] == programs
+    np.testing.assert_array_equal(second(x), [3, 3])
 
 
 @needs_cache

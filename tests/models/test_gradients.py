@@ -85,7 +85,8 @@ def test_a_loss_that_cannot_be_meant_is_refused(model, loss, cause):
         Gradients(model, 2, loss=loss)(model.weights, IMAGES, 0, 3, POSITIONS)
 
 
-@pytest.mark.parametrize("memory", [1e9, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", [1e9, 0])
 def test_blocks_that_run_as_one_loop_give_the_plain_gradient(model, memory):
     """As on a GPU, with products kept and with products recomputed."""
     gradients = Gradients(model, 5, memory=memory)
