@@ -38,8 +38,12 @@ def probe(model: ModelGraphs, weights: Any) -> list[float | None]:
 def code_probe(model: ModelGraphs) -> list[float | None]:
     """The probe under fixed weights. It tells versions of the code apart, however each was trained."""
     weights = np.sin(np.arange(model.layout.size) ** 1.5).astype(np.float32)
-    for path, shape in model.layout.shapes.items():  # small enough that no layer blows its input up
-        weights[model.layout.slices[path]] *= 0.5 / math.sqrt(max(4, math.prod(shape[:-1])))
+    for path, shape in model.layout.shapes.items():
+        part = weights[model.layout.slices[path]]
+        if len(shape) < 2:  # it may be a scale, whose logarithm is taken
+            part[:] = 0.5 + 0.2 * part
+        else:  # small enough that no layer blows its input up
+            part *= 0.5 / math.sqrt(math.prod(shape[:-1]))
     return probe(model, weights)
 
 
