@@ -12,6 +12,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [scripts/fence_examples.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false

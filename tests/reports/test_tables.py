@@ -147,7 +147,7 @@ def test_runs_whose_own_code_was_edited_in_between_are_not_seeds_of_one_model(ru
 
     before, edited = probe_of(bell), probe_of(edited_bell)
     rounded = {"code_probe": [value * (1 + 1e-6) for value in before["code_probe"]]}
-    runs = [run(f"r{seed}", seed, fields=fields) for seed, fields in enumerate([before, edited, rounded])]
+    runs = [run(f"r{seed}", seed, fields=fields)[0] for seed, fields in enumerate([before, edited, rounded])]
     groups = compare(runs).groups
     assert [list(group.seeds) for group in groups] == [[0, 2], [1]] and groups[0].name != groups[1].name
 
