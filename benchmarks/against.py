@@ -43,7 +43,8 @@ def measure(name: str, data: str, pairs: int, started: float) -> None:
     """Print the seconds to the end of step 1, and then the images a second of each turn."""
     import flows
 
-    settings = dict(total_bs=32, steps=1 + pairs, valid_limit=0, sample_count=0, iw_samples=0) | MODELS[name]
+    settings: dict[str, Any] = dict(total_bs=32, steps=1 + pairs, valid_limit=0, sample_count=0, iw_samples=0)
+    settings |= MODELS[name]
     count = settings["total_bs"]
 
     def end_turn(is_rate: bool = True) -> None:

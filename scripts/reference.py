@@ -12,6 +12,11 @@ from mkdocs.structure.files import File, Files
 from flows.cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
+INTRODUCTION = """Each name is an attribute of the package, such as `flows.load`. The examples use three helpers:
+
+- `run(bijection, rows)` builds a bijection for one small image, and returns its output and log-determinant.
+- `ready(module)` gives a module its initial weights.
+- `show(*tensors)` prints tensors as flat, rounded lists."""
 # Public, but not at the top of the package: what the functions there return or hand to your code.
 OTHER_NAMES = [
     "flows.evaluation.ood.detect",
@@ -24,7 +29,7 @@ OTHER_NAMES = [
 
 
 def python_page() -> str:
-    lines = ["# Python", "Each name is an attribute of the package, such as `flows.load`."]
+    lines = ["# Python", INTRODUCTION]
     public = (ROOT / "flows" / "__init__.pyi").read_text().partition("__all__")[2]
     for section, name in re.findall(r'# (.+)|"([A-Za-z]\w+)"', public):
         lines.append(f"## {section}" if section else f"::: flows.{name}")

@@ -19,7 +19,7 @@ from flows.distributed import ClusterOptions, job
 from flows.errors import FlowsError
 from flows.models.spec import ModelSpec
 from flows.runs.checkpoints import read_checkpoint
-from flows.settings import Amount, Count, Positive, Seed, convert
+from flows.settings import Amount, Count, Positive, Seed
 from flows.using.inputs import Conditions, NamedImages, open_conditions, open_for, open_latents
 from flows.using.outputs import check_export, check_output, output_format
 
@@ -98,7 +98,9 @@ class Sample(SamplingFlags):
 
     def conditions(self, spec: ModelSpec) -> Conditions:
         text = "0" if self.label == "all" else self.label
-        label = convert("--label, unless it is all,", text, Count | None, parse=True)
+        if text is not None and not text.isdecimal():
+            raise FlowsError(f"--label must be a whole number from 0, or all; not {text!r}")
+        label = None if text is None else int(text)
         return open_conditions(_at_size(spec, self.size), label, self.condition)
 
     def check_paths(self) -> None:
