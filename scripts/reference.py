@@ -12,7 +12,8 @@ from mkdocs.structure.files import File, Files
 from flows.cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
-INTRODUCTION = """Each name is an attribute of the package, such as `flows.load`. The examples use three helpers:
+INTRODUCTION = """Each name is an attribute of the package, such as `flows.load`.
+The examples use three helpers:
 
 - `run(bijection, rows)` builds a bijection for one small image, and returns its output and log-determinant.
 - `ready(module)` gives a module its initial weights.
