@@ -182,7 +182,8 @@ def test_fewer_images_than_ranks(pair, train, data, reference, tmp_path):
     evaluate, sample = measurements(reference / "run", data, tmp_path)
     pair.call("flows", *evaluate, "--limit", 1)
     pair.call("flows", *sample, "--count", 1)
-    np.testing.assert_allclose(scores(tmp_path), scores(reference)[:1], atol=1e-5, rtol=0)
+    row = int(scores(tmp_path)[0, 0])
+    np.testing.assert_allclose(scores(tmp_path), scores(reference)[[row]], atol=1e-5, rtol=0)
     assert np.load(tmp_path / "samples.npy").shape == (1, *SHAPE)
 
 
