@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import tyro
 
 from flows.data.audit import content_warnings
 from flows.data.labels import labels_path
 from flows.data.options import ArrayOptions, Split, show_shape
-from flows.data.provenance import alteration, version_of
+from flows.data.provenance import alteration, is_among, version_of
 from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError, unknown
 from flows.gate import Output, guard
@@ -110,7 +109,7 @@ def _data(sets: dict[Split, ImageSet], arrays: ArrayOptions) -> Facts:
         except FlowsError as error:
             warnings += [str(error)] * bool(images.path and labels_path(images.path).exists())
         if split == "valid" and "train" in sets:
-            copies = int(np.isin(images.hashes(), sets["train"].hashes()).sum())
+            copies = int(is_among(images.hashes(), sets["train"].hashes()).sum())
             leak = f"{copies:,} of the {len(images):,} validation images are also training images"
             warnings += [leak] if copies else []
         described = {"file": str(images.path), **_images(images.identity())}

@@ -28,7 +28,7 @@ def content_warnings(images: ImageSet, bits: int = 8) -> list[str]:
             f"{these} have a constant border ({border}), as padding makes, which flatters the score: "
             "crop it off, or compare only with scores on images that are padded alike"
         )
-    if repeats := len(images) - len(np.unique(images.hashes())):
+    if repeats := int((np.diff(np.sort(images.hashes())) == 0).sum()):
         warnings.append(
             f"{repeats:,} of the {len(images):,} images are duplicates, which weigh more than the others"
         )

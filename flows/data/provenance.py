@@ -56,6 +56,12 @@ def image_hash(image: np.ndarray) -> int:
     return int.from_bytes(hashlib.blake2b(values.tobytes(), digest_size=8).digest())
 
 
+def is_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`np.isin`, which itself takes over a second for the hashes of ImageNet."""
+    known = np.sort(known)
+    return np.searchsorted(known, hashes, "left") < np.searchsorted(known, hashes, "right")
+
+
 def digest(numbers: np.ndarray) -> str:
     """A hash of image hashes or labels, whatever their dtype."""
     return hashlib.sha256(numbers.astype("<u8").data).hexdigest()[:32]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flows.data.audit import content_warnings
-from flows.data.provenance import Identity, same_data, version_warnings
+from flows.data.provenance import Identity, is_among, same_data, version_warnings
 from flows.evaluation.file_set import FileSet
 from flows.evaluation.inputs import Scored
 from flows.runs.checkpoints import Checkpoint
@@ -41,7 +41,7 @@ def find_leaks(stored: Checkpoint, origin: Path | None, images: Scored, whole: I
     def among(hashes: np.ndarray | None, identity: Identity | None) -> np.ndarray | None:
         """Away from its run's hashes, a checkpoint can still recognise a whole file."""
         if hashes is not None:
-            return np.isin(images.hashes(), hashes)
+            return is_among(images.hashes(), hashes)
         return np.ones(len(images), bool) if same_data(identity, whole) else None
 
     trained, chosen = among(trained_on(origin, stored.data) if origin else None, stored.data), None

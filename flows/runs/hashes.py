@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flows.data.provenance import Identity, digest
+from flows.data.provenance import Identity, digest, is_among
 from flows.data.readers import Reader
 from flows.data.store import ImageSet
 from flows.files import PathLike, atomic
@@ -29,9 +29,11 @@ def save_hashes(
     inherited: np.ndarray | None = None,
 ) -> None:
     """`inherited` is `trained_on` of the checkpoint that the run started from. What was saved is kept."""
-    own, before = train.hashes(), trained_on(folder)
-    others = np.concatenate([np.zeros(0, np.uint64), *(h for h in (inherited, before) if h is not None)])
-    arrays = {"train": own, "inherited": np.setdiff1d(others, own) if len(others) else others}
+    own, others = train.hashes(), np.zeros(0, np.uint64)
+    for earlier in inherited, trained_on(folder):
+        if earlier is not None:
+            others = np.concatenate([others, earlier[~is_among(earlier, others)]])
+    arrays = {"train": own, "inherited": others[~is_among(others, own)]}
     if validated_on is not None:
         arrays["validated_on"] = validated_on.hashes()
     train.condition_hashes()

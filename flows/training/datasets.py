@@ -9,7 +9,7 @@ import numpy as np
 
 from flows.data.examples import Examples
 from flows.data.options import ArrayOptions, Shape, show_shape
-from flows.data.provenance import digest
+from flows.data.provenance import digest, is_among
 from flows.data.store import ImageSet, has_split, open_images
 from flows.distributed import Group
 from flows.errors import FlowsError
@@ -215,7 +215,7 @@ def _hold_out(images: ImageSet, count: int, in_file_order: bool) -> ImageSet:
 
 def _unseen(images: ImageSet, seen: np.ndarray, what: str) -> ImageSet:
     """The `images` whose hashes are not `seen`; all of them if that would leave none."""
-    leaked = np.isin(images.hashes(), seen)
+    leaked = is_among(images.hashes(), seen)
     if leaked.all():
         log.warning("all %s images are in the training data, so their score is not a held-out one", what)
         return images
@@ -226,5 +226,5 @@ def _unseen(images: ImageSet, seen: np.ndarray, what: str) -> ImageSet:
 
 
 def _apart_from(images: ImageSet, chosen_on: np.ndarray) -> ImageSet:
-    others = images.select(~np.isin(images.hashes(), chosen_on))
+    others = images.select(~is_among(images.hashes(), chosen_on))
     return others if len(others) >= FEWEST_TEST_IMAGES else images
