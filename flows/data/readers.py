@@ -74,7 +74,7 @@ class Reader:
         size = math.prod(self.shape)
         step, is_long = max(1, _BLOCK_VALUES // size), len(rows) * size >= _ANNOUNCED_VALUES
         if is_long:
-            log.info("%s the %s images of %s", purpose, f"{len(rows):,}", self.name)
+            log.info("%s %s images of %s", purpose, f"{len(rows):,}", self.name)
         hidden = None if is_long and log.isEnabledFor(logging.INFO) else True  # None: unless on a terminal
         with tqdm(total=len(rows), desc=purpose, unit=" images", leave=False, disable=hidden) as progress:
             for start in range(0, len(rows), step):
