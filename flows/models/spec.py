@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+from flows.data.options import MAX_CLASSES
 from flows.data.store import ImageSet
 from flows.errors import FlowsError, unknown
 from flows.settings import Checked, flag
 
 COUPLINGS = ("mixture", "affine", "spline")
-MAX_CLASSES = 100_000
 
 Moments = tuple[float, ...] | None
 
