@@ -24,7 +24,7 @@ from flows.evaluation.leaks import find_leaks
 from flows.evaluation.options import ScoringOptions
 from flows.evaluation.run import fit_to
 from flows.evaluation.scoring import Scorer, score_images
-from flows.evaluation.sharing import csv_text, without_paths
+from flows.evaluation.sharing import csv_text, with_short_paths
 from flows.files import PathLike, write_json, write_text
 from flows.gate import guard
 from flows.models.model import Model
@@ -122,7 +122,7 @@ def detect_with(
         "weights": weights,
         "weights_hash": model.weights_hash(),
         "reference_weights_hash": reference.weights_hash() if reference else None,
-        **without_paths(identities),
+        **with_short_paths(identities),
         "image_shape": identities["data"]["shape"],
         "trained_shape": list(stored.spec.shape),
         "checked": model.checked,

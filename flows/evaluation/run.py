@@ -19,7 +19,7 @@ from flows.evaluation.leaks import Leaks, find_leaks
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.result import Evaluation
 from flows.evaluation.scoring import Scorer
-from flows.evaluation.sharing import short_path, without_paths
+from flows.evaluation.sharing import short_path, with_short_paths
 from flows.files import PathLike
 from flows.gate import guard
 from flows.models.code import Code, Named
@@ -172,7 +172,7 @@ class EvaluationJob:
             "ranks": group.size,
             "version": __version__,
         }
-        self.audit: dict[str, Any] = without_paths(audit)
+        self.audit: dict[str, Any] = with_short_paths(audit)
 
     def run(self, stop: StopSignals, keep_draws: bool = True) -> Evaluation:
         """The result, on every rank. All raise `Stopped` if `stop` comes first."""

@@ -21,12 +21,12 @@ def short_path(path: PathLike, parts: int = 1) -> str:
     return "/".join(kept) or path.name
 
 
-def without_paths(value: Any) -> Any:
+def with_short_paths(value: Any) -> Any:
     """A JSON value in which every absolute path is cut short."""
     if isinstance(value, dict):
-        return {key: without_paths(item) for key, item in value.items()}
+        return {key: with_short_paths(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_paths(item) for item in value]
+        return [with_short_paths(item) for item in value]
     return short_path(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 

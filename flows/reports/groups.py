@@ -11,7 +11,7 @@ import numpy as np
 
 from flows.errors import FlowsError
 from flows.evaluation.saved import SavedEvaluation
-from flows.evaluation.sharing import without_paths
+from flows.evaluation.sharing import with_short_paths
 from flows.files import read_json
 from flows.runs.layout import Run
 from flows.training.settings import weight_settings
@@ -117,7 +117,7 @@ def _scored_run(saved: SavedEvaluation) -> ScoredRun:
         "conditions": (fields.get("labels_hash") or "")[:8],
         "K": None if fields.get("exact") else fields["iw_samples"],
     }
-    return ScoredRun(saved, without_paths(settings), config.get("seed"), seconds, stages)
+    return ScoredRun(saved, with_short_paths(settings), config.get("seed"), seconds, stages)
 
 
 def _config_of(run: Run) -> dict[str, Any]:

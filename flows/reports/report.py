@@ -25,7 +25,7 @@ from flows.evaluation.inputs import Scored, open_scored
 from flows.evaluation.options import EvaluationOptions, ReportOptions, ScoringOptions
 from flows.evaluation.run import EvaluationJob
 from flows.evaluation.saved import SavedEvaluation, read_evaluation
-from flows.evaluation.sharing import without_paths
+from flows.evaluation.sharing import with_short_paths
 from flows.evaluation.wording import describe, remarks
 from flows.files import write_text
 from flows.models.code import Code, is_builtin
@@ -214,7 +214,7 @@ def _tables(stored: Checkpoint, shown: SavedEvaluation | None) -> dict[str, dict
     return {
         title: {
             name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for name, value in flattened(without_paths(table)).items()
+            for name, value in flattened(with_short_paths(table)).items()
         }
         for title, table in tables.items()
         if table

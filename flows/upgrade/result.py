@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flows.errors import FlowsError
-from flows.evaluation.sharing import short_path, without_paths
+from flows.evaluation.sharing import short_path, with_short_paths
 from flows.runs.checkpoints import read_checkpoint
 from flows.upgrade.identity import upgrade_identity
 from flows.upgrade.run import upgrade_config
@@ -47,7 +47,7 @@ def upgrade_result(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     for key in "notes", "warnings":
         result[key] = [re.sub(r"(?<= )/\S+/", "", text) for text in stored[key]]
     per_image = {"index": list(range(first_row, first_row + count))} | result.pop("per_image")
-    return without_paths(result) | {"per_image": per_image}
+    return with_short_paths(result) | {"per_image": per_image}
 
 
 def _code_probe(stored: Mapping[str, Any]) -> list[int] | None:
