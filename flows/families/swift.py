@@ -19,17 +19,25 @@ from flows.bijections.partitions import Channels, Merge
 from flows.errors import FlowsError
 from flows.families import common
 from flows.families.preset import Preset
-from flows.families.swift_network import MAX_REACH, SKEW, PixelNetwork, SimpleNetwork
+from flows.families.swift_network import MAX_REACH, SKEW, NetworkSettings, PixelNetwork, SimpleNetwork
 from flows.models.densities import StandardLogistic
 from flows.models.parts import Parts
 from flows.models.spec import ModelSpec
 from flows.nn.layers import Linear
 from flows.nn.module import Shape
+from flows.nn.products import materialized
 from flows.nn.reuse import reusable
 from flows.nn.views import Offsets, View, Wavefront, WholeImages
 
 
-def construct(spec: ModelSpec, *, simple_network: bool = False) -> Parts:
+def construct(
+    spec: ModelSpec,
+    *,
+    simple_network: bool = False,
+    reaches: tuple[int, ...] = NetworkSettings.reaches,
+    filter_taps: int = NetworkSettings.filter_taps,
+    head_blocks: int = NetworkSettings.head_blocks,
+) -> Parts:
     """The layer works on the raw values. With a logistic base, it leaks no probability."""
     if spec.continuous:
         raise FlowsError(
@@ -37,7 +45,8 @@ def construct(spec: ModelSpec, *, simple_network: bool = False) -> Parts:
         )
     assert spec.filters and spec.blocks and spec.components
     sizes = (spec.filters, spec.blocks, spec.components, spec.dropout_p or 0.0)
-    flow: Bijection = PixelAutoregressive(spec.levels, *sizes, simple=simple_network)
+    settings = NetworkSettings(*sizes, reaches, filter_taps, head_blocks)
+    flow: Bijection = PixelAutoregressive(spec.levels, settings, simple=simple_network)
     if spec.extra_dims:  # the pixels are modelled given the extra channels
         flow = Chain(
             split=Channels(spec.shape[-1]),
@@ -116,17 +125,9 @@ class _BinnedMixture:
 class PixelAutoregressive(Bijection):
     """y = logit F(v | the levels of earlier pixels and channels), for v in [0, levels)."""
 
-    def __init__(
-        self,
-        levels: int,
-        width: int,
-        blocks: int,
-        components: int,
-        dropout_p: float = 0.0,
-        simple: bool = False,
-    ) -> None:
+    def __init__(self, levels: int, settings: NetworkSettings, simple: bool = False) -> None:
         super().__init__()
-        self.levels, self.sizes = levels, (width, blocks, components, dropout_p)
+        self.levels, self.settings = levels, settings
         self.make_network = SimpleNetwork if simple else PixelNetwork
 
     def build(self, shape: Shapes, context: Shape | None) -> Shapes:
@@ -135,7 +136,7 @@ class PixelAutoregressive(Bijection):
             self.child("context", Linear(context[-1], CONTEXT_FEATURES, kernel)) if context else None
         )
         extra = CONTEXT_FEATURES if context else 0
-        self.network = self.child("net", self.make_network(shape[-1], self.levels, extra, *self.sizes))
+        self.network = self.child("net", self.make_network(shape[-1], self.levels, extra, self.settings))
         return shape
 
     def _extra(self, x: tf.Tensor, context: Context) -> tf.Tensor:
@@ -148,7 +149,7 @@ class PixelAutoregressive(Bijection):
         return self._mixtures_in(WholeImages(x), x, self._extra(x, context) if self.context else None)
 
     def _mixtures_in(self, view: View, x: tf.Tensor, extra: Context) -> tuple[_BinnedMixture, tf.Tensor]:
-        pixels = tf.stop_gradient(tf.floor(_features_first(x)))
+        pixels = tf.stop_gradient(materialized(tf.floor(_features_first(x))))
         extra = None if extra is None else _features_first(extra)
         summary = self.network.summarize(view, self.network.colours(pixels), extra)
         channels = tf.unstack(pixels)
@@ -266,8 +267,8 @@ def _features_first(images: tf.Tensor) -> tf.Tensor:
     return tf.transpose(tf.reshape(images, [-1, images.shape[-1]]))
 
 
-_RECIPE: dict[str, Any] = dict(steps=5000, total_bs=8, lr=4e-3, warmup_steps=30, lr_schedule="linear")
-_RECIPE |= dict(optimizer="soap", beta1=0.95, beta2=0.99, ema_decay=0.99, closing_seconds=8.0)
+_RECIPE: dict[str, Any] = dict(steps=5000, total_bs=8, lr=6e-3, warmup_steps=30, lr_schedule="linear")
+_RECIPE |= dict(optimizer="soap", beta1=0.9, beta2=0.99, ema_decay=0.99, closing_seconds=8.0)
 _RECIPE |= dict(steps_per_log=200, steps_per_val=1000, steps_per_samples=50_000)
 PRESETS = {
     "swift": Preset(

@@ -3,10 +3,12 @@
 Tensors are [features, pixels], so that every elementwise step runs along long rows.
 """
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
 from flows.backend import tf
+from flows.errors import FlowsError
 from flows.nn import scope
 from flows.nn.dropout import Dropout
 from flows.nn.module import Module, constant, normal
@@ -24,12 +26,35 @@ RINGS = [(0, 2), (2, 6), (6, 12)]  # ranges of NEIGHBOURS over which the guess's
 INPUT_CLIP = 8.0  # in units of the spread
 POSITION_FEATURES = 7
 MAX_REACH = 8  # the most rows that any one layer looks up
+MAX_HEAD_BLOCKS = 16
 
 
-def _block_offsets(block: int) -> Offsets:
-    """Where a block reads hidden features: left, up and diagonally, at a distance that doubles by block."""
-    reach = 2 ** (block % 4)
-    return [(0, -reach), (reach, 0), (reach, reach), (reach, -reach)]
+@dataclasses.dataclass(frozen=True)
+class NetworkSettings:
+    """The shape of the network. The first four are model flags, and `--model-arg` sets the others."""
+
+    width: int
+    blocks: int
+    components: int
+    dropout_p: float = 0.0
+    reaches: tuple[int, ...] = (1, 1, 2, 1, 4, 1, 8, 2)
+    """How far away each block reads the hidden features of earlier pixels. Further blocks repeat the list."""
+    filter_taps: int = 12
+    """How many neighbours enter the adaptive filter, whose coefficients the network gives for each pixel."""
+    head_blocks: int = 1
+    """Gated blocks in the head of each channel that has earlier ones."""
+
+    def __post_init__(self) -> None:
+        if not self.reaches or not all(1 <= reach <= MAX_REACH for reach in self.reaches):
+            raise FlowsError(f"--model-arg reaches takes a list of numbers from 1 to {MAX_REACH}")
+        for name, highest in [("filter_taps", len(NEIGHBOURS)), ("head_blocks", MAX_HEAD_BLOCKS)]:
+            if not 0 <= getattr(self, name) <= highest:
+                raise FlowsError(f"--model-arg {name} must be from 0 to {highest}")
+
+    def offsets(self, block: int) -> Offsets:
+        """Where a block reads hidden features: to the left, above, and on the two diagonals."""
+        reach = self.reaches[block % len(self.reaches)]
+        return [(0, -reach), (reach, 0), (reach, reach), (reach, -reach)]
 
 
 class Dense(Module):
@@ -42,6 +67,19 @@ class Dense(Module):
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         return matmul(self.weights.value, x) + self.bias.value
+
+
+class GatedBlock(Module):
+    """h + W (a · 2σ(b)), where a and b are linear in h and in some further `inputs`."""
+
+    def __init__(self, width: int, inputs: int) -> None:
+        super().__init__()
+        self.expand = self.child("in", Dense(width + inputs, 2 * width))
+        self.contract = self.child("out", Dense(width, width, 0.3))
+
+    def __call__(self, h: tf.Tensor, inputs: tf.Tensor) -> tf.Tensor:
+        value, gate = tf.split(self.expand(tf.concat([h, inputs], 0)), 2)
+        return h + self.contract(value * 2 * tf.sigmoid(gate))
 
 
 class PixelSummary(NamedTuple):
@@ -63,31 +101,28 @@ class PixelNetwork(Module):
 
     activation = staticmethod(tf.nn.silu)
 
-    def __init__(
-        self,
-        channels: int,
-        levels: int,
-        extra: int,
-        width: int,
-        blocks: int,
-        components: int,
-        dropout_p: float = 0.0,
-    ) -> None:
+    def __init__(self, channels: int, levels: int, extra: int, settings: NetworkSettings) -> None:
         super().__init__()
-        self.channels, self.levels, self.components = channels, levels, components
+        self.channels, self.levels, self.settings = channels, levels, settings
+        width, components, taps = settings.width, settings.components, settings.filter_taps
         inputs, self.shared, head = self._declare_inputs(width)
         self.first = self.child("proj_in", Dense(inputs + POSITION_FEATURES + extra, width))
         self.blocks = [
             (
-                self.child(f"block{i}_in", Dense(width + len(_block_offsets(i)) * self.shared, width)),
+                self.child(f"block{i}_in", Dense(width + len(settings.offsets(i)) * self.shared, width)),
                 self.child(f"block{i}_out", Dense(width, width, 0.3)),
             )
-            for i in range(blocks)
+            for i in range(settings.blocks)
         ]
-        self.dropout = self.child("dropout", Dropout(dropout_p))
+        self.dropout = self.child("dropout", Dropout(settings.dropout_p))
         self.guess = self.child("guess", Dense(width, channels, 0.1))
+        self.filter = self.child("filter", Dense(width, taps * channels, 0.05)) if taps else None
         self.heads = self.child("heads", Dense(width, channels * head))
         self.earlier = [self.child(f"earlier{c}", Dense(2 * c, head)) for c in range(1, channels)]
+        self.head_blocks = [
+            [self.child(f"head{c}_block{i}", GatedBlock(head, c)) for i in range(settings.head_blocks)]
+            for c in range(1, channels)
+        ]
         self.last = [self.child(f"out{c}", Dense(head, 3 * components + c, 0.1)) for c in range(channels)]
 
     def _declare_inputs(self, width: int) -> tuple[int, int, int]:
@@ -114,10 +149,14 @@ class PixelNetwork(Module):
         features += [_position_features(view, centre.dtype), *([] if extra is None else [extra])]
         h = self.first(tf.concat(features, 0))
         for i, (expand, contract) in enumerate(self.blocks):
-            earlier = view.look(f"block{i}", h[: self.shared], _block_offsets(i))
+            earlier = view.look(f"block{i}", h[: self.shared], self.settings.offsets(i))
             h += contract(self.activation(expand(tf.concat([h, *earlier], 0))))
         heads = self.heads(self._apply_dropout(h, view))
-        return PixelSummary(guess + spread * self.guess(h), spread, tf.split(heads, self.channels))
+        guess += spread * self.guess(h)
+        if self.filter:  # a weighted sum of the neighbours, which an MLP alone could only approximate
+            coefficients = tf.reshape(self.filter(h), [self.settings.filter_taps, self.channels, -1])
+            guess += 0.3 * tf.reduce_sum(coefficients * differences[: self.settings.filter_taps], 0)
+        return PixelSummary(guess, spread, tf.split(heads, self.channels))
 
     def _input_features(
         self, view: View, around: list[tf.Tensor], centre: tf.Tensor, differences: tf.Tensor
@@ -135,8 +174,12 @@ class PixelNetwork(Module):
         count = RINGS[-1][1]
         errors = tf.stack(around[:count]) - tf.stack(view.look("guesses", guess, NEIGHBOURS[:count]))
         sizes = [tf.math.log((tf.reduce_mean(tf.abs(errors[i:j]), 0) + 0.3) / spread) for i, j in RINGS]
-        brightness = tf.stack(list(itertools.accumulate(tf.unstack(centre)))) * (4 / self.levels) - 2
+        brightness = self._centred(tf.stack(list(itertools.accumulate(tf.unstack(centre)))))
         return guess, spread, [pattern, brightness, tf.math.log(spread) - 1, in_spreads(errors[:4]), *sizes]
+
+    def _centred(self, levels: tf.Tensor) -> tf.Tensor:
+        """Levels as inputs from -2 to 2."""
+        return levels * (4 / self.levels) - 2
 
     def _apply_dropout(self, h: tf.Tensor, view: View) -> tf.Tensor:
         if scope.current().dropout_keys is None:
@@ -148,12 +191,14 @@ class PixelNetwork(Module):
         self, summary: PixelSummary, earlier: list[tf.Tensor]
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Logits, means and log-scales [K, P] of the channel that follows the `earlier` ones, each [P]."""
-        channel, k = len(earlier), self.components
+        channel, k = len(earlier), self.settings.components
         h, guess, spread = summary.heads[channel], summary.guess[channel], summary.spread[channel]
         if earlier:
             misses = self.colours(tf.stack(earlier)) - summary.guess[:channel]
             size = tf.math.log(1 + 4 * tf.abs(misses / summary.spread[:channel]))
             h += self.earlier[channel - 1](tf.concat([tf.sign(misses) * size, size], 0))
+            for block in self.head_blocks[channel - 1]:
+                h = block(h, self._centred(tf.stack(earlier)))
         logits, means, log_scales, slopes = tf.split(self.last[channel](tf.nn.relu(h)), [k, k, k, channel])
         # The components start at different scales.
         log_scales += tf.math.log(spread) + tf.linspace(tf.constant(-2.0, h.dtype), -0.5, k)[:, None]
@@ -184,7 +229,7 @@ class SimpleNetwork(PixelNetwork):
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         flat = tf.reshape(differences, [len(NEIGHBOURS) * self.channels, -1])
         spread = tf.reduce_mean(tf.abs(flat[: NEAREST * self.channels]), 0, keepdims=True) + 2.0
-        features = [flat / spread, centre * (4 / self.levels) - 2, tf.math.log(spread) - 2]
+        features = [flat / spread, self._centred(centre), tf.math.log(spread) - 2]
         return centre, tf.tile(spread, [self.channels, 1]), features
 
     def _given_earlier_channels(

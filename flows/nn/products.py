@@ -42,6 +42,11 @@ def _barrier(x: tf.Tensor) -> tf.Tensor:
     return xla.optimization_barrier(x)[0]
 
 
+def materialized(x: tf.Tensor) -> tf.Tensor:
+    """`x`, and later its gradient, computed once. XLA would otherwise repeat that work inside each reader."""
+    return tf.custom_gradient(lambda x: (_barrier(x), _barrier))(x) if compiling() else x
+
+
 def transposed(x: tf.Tensor) -> tf.Tensor:
     """The last two axes swapped, as a step of its own that XLA does not fold into its neighbours."""
     order = [*range(x.shape.rank - 2), x.shape.rank - 1, x.shape.rank - 2]

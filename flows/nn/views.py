@@ -7,6 +7,7 @@ it points to an earlier wavefront, where pixel (row, column) lies on wavefront `
 from collections.abc import Sequence
 
 from flows.backend import tf
+from flows.nn.products import materialized
 
 Offsets = Sequence[tuple[int, int]]
 
@@ -37,7 +38,7 @@ class WholeImages(View):
     def look(self, name: str, values: tf.Tensor | None, offsets: Offsets) -> list[tf.Tensor]:
         assert values is not None
         features, reach = values.shape[0], max(max(up, abs(right)) for up, right in offsets)
-        planes = tf.reshape(values, [-1, self.height, self.width])
+        planes = tf.reshape(materialized(values), [-1, self.height, self.width])
         padded = tf.pad(planes, [[0, 0], [reach, 0], [reach, reach]])
         return [
             tf.reshape(

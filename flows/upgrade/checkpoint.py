@@ -8,6 +8,8 @@ from flows.upgrade.run import upgrade_config
 
 Json = dict[str, Any]
 
+_SWIFT_NETWORK = {"reaches": [1, 2, 4, 8], "filter_taps": 0, "head_blocks": 0}
+
 
 def upgrade_checkpoint(metadata: Json) -> Json:
     """Today's form is returned as it is. The tensors have not changed."""
@@ -32,5 +34,6 @@ def upgrade_spec(spec: Json) -> Json:
     """A model's description, from a checkpoint or from a run's config. Today's form is returned as it is."""
     args = spec.get("model_args", {})
     if spec.get("name") == "swift" and "simple_network" not in args:
-        spec = spec | {"model_args": args | {"simple_network": spec.get("edition", 1) == 1}}
+        network = _SWIFT_NETWORK | {"simple_network": spec.get("edition", 1) == 1}
+        spec = spec | {"model_args": args | network}
     return {"bits": 8} | {name: value for name, value in spec.items() if name != "edition"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from flows.backend import tf
-from flows.families.swift_network import PixelNetwork, SimpleNetwork
+from flows.families.swift_network import NetworkSettings, PixelNetwork, SimpleNetwork
 from flows.families.tarflow import TransformerAffine
 from flows.nn.layout import bind
 from flows.nn.views import WholeImages
@@ -20,7 +20,8 @@ def test_swift_mixtures_see_only_earlier_values(make_network):
     shape, size = (6, 7, 3), 6 * 7 * 3
     images = np.tile(np.random.default_rng(1).integers(0, 200, size).astype(float), (size + 1, 1))
     images[1:] += 37 * np.eye(size)
-    network, pixels = make_network(3, 256, 0, 32, 4, 2), tf.constant(images.reshape(-1, 3).T)
+    settings = NetworkSettings(32, 4, 2, reaches=(1, 2, 3, 4))
+    network, pixels = make_network(3, 256, 0, settings), tf.constant(images.reshape(-1, 3).T)
     with random_weights(network):
         summary = network.summarize(WholeImages(tf.zeros([size + 1, *shape])), network.colours(pixels), None)
         mixtures = [np.concatenate(network.mixture(summary, tf.unstack(pixels)[:c])) for c in range(3)]

@@ -8,6 +8,7 @@ from flows.backend import tf
 from flows.bijections.coupling import Conditional
 from flows.bijections.partitions import Reverse
 from flows.families.swift import PixelAutoregressive
+from flows.families.swift_network import NetworkSettings
 from flows.families.tarflow import TransformerAffine
 from flows.models.registry import find_preset, resolve_spec
 from flows.models.spec import ModelSettings
@@ -35,14 +36,26 @@ TABLE = {
     "bounded mixture": (lambda: f.Coupling(GATED, f.LogisticMixture(3, 0.05)), PAIR, {"perturbation": 0.03}),
     "spline": (lambda: f.Coupling(GATED, f.Spline(5, bound=1.5)), PAIR, {}),
     "transformer": (lambda: TransformerAffine(128, 2), (2, 3, 2), {"perturbation": 0.02}),
-    "pixels": (lambda: PixelAutoregressive(32, 16, 3, 2), (6, 9, 3), {"between": (0, 32), "tolerance": 1e-6}),
+    "pixels": (
+        lambda: PixelAutoregressive(32, NetworkSettings(16, 3, 2, reaches=(1, 2, 4))),
+        (6, 9, 3),
+        {"between": (0, 32), "tolerance": 1e-6},
+    ),
     "pixels, simple network": (
-        lambda: PixelAutoregressive(8, 8, 1, 2, simple=True),
+        lambda: PixelAutoregressive(8, NetworkSettings(8, 1, 2), simple=True),
         (3, 5, 3),
         {"between": (0, 8)},
     ),
-    "pixels, one column": (lambda: PixelAutoregressive(2, 8, 1, 1), (3, 1, 1), {"between": (0, 2)}),
-    "conditional": (lambda: Conditional(PixelAutoregressive(4, 8, 1, 2)), PAIR, {"between": (0, 4)}),
+    "pixels, one column": (
+        lambda: PixelAutoregressive(2, NetworkSettings(8, 1, 1)),
+        (3, 1, 1),
+        {"between": (0, 2)},
+    ),
+    "conditional": (
+        lambda: Conditional(PixelAutoregressive(4, NetworkSettings(8, 1, 2))),
+        PAIR,
+        {"between": (0, 4)},
+    ),
 }
 
 

@@ -80,7 +80,8 @@ def test_a_family_with_an_image_condition_is_a_bijection_that_depends_on_it(pres
 @pytest.mark.parametrize(("context", "simple"), [(None, True), ((1, 1, 2), False), ((23, 10, 2), False)])
 def test_swift_gives_the_same_masses_in_bands(monkeypatch, context, simple):
     monkeypatch.setattr(swift, "BAND_PIXELS", 50)  # five rows: fewer than a layer looks back
-    flow, rng = swift.PixelAutoregressive(256, 10, 4, 2, simple=simple), np.random.default_rng(1)
+    settings = swift.NetworkSettings(10, 4, 2, reaches=(1, 2, 4, 8))
+    flow, rng = swift.PixelAutoregressive(256, settings, simple=simple), np.random.default_rng(1)
     flow.build((23, 10, 3), context)
     image, context = (
         rng.integers(100, 130, (23, 10, 3)),

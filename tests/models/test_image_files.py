@@ -1,5 +1,7 @@
 """Scoring image files of mixed sizes, and large images in bands."""
 
+import functools
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -14,7 +16,8 @@ from tests.helpers import smooth_images
 IMAGES = [smooth_images(1, (*size, 3), seed)[0] for seed, size in enumerate([(6, 4), (4, 4), (4, 4), (6, 4)])]
 
 
-def uncompiled(spec, *, simple_network=False):
+@functools.wraps(swift.construct)
+def uncompiled(spec):
     parts = swift.construct(spec)
     parts.xla = "none"
     return parts
