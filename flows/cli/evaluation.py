@@ -12,12 +12,13 @@ import tyro
 from flows.cli.model_flags import ModelFlags
 from flows.distributed import EXIT_STOPPED, ClusterOptions, Group, StopSignals, job
 from flows.errors import FlowsError
-from flows.evaluation.inputs import Scored, files_of, ood_outputs, open_ood_sets, open_scored, result_outputs
+from flows.evaluation.inputs import ood_outputs, open_ood_sets, open_scored, result_outputs
 from flows.evaluation.options import EvaluationOptions, ReportOptions, ScoringOptions, WatchOptions
 from flows.gate import Output, guard
 from flows.ingest.image_files import find_images, is_image_files
 from flows.runs.checkpoints import Checkpoint, bundled, find_checkpoint, read_checkpoint
 from flows.runs.layout import Run
+from flows.using.inputs import Scored, files_of
 
 if TYPE_CHECKING:
     from flows.evaluation.result import Evaluation

@@ -3,6 +3,7 @@
 Each `execute` imports what loads TensorFlow, so that flags and paths are checked before that wait.
 """
 
+import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,11 +18,23 @@ from flows.data.options import ArrayOptions, show_shape
 from flows.data.store import ImageSet, choose_rows
 from flows.distributed import ClusterOptions, job
 from flows.errors import FlowsError
+from flows.ingest.image_files import is_image_files
 from flows.models.spec import ModelSpec
 from flows.runs.checkpoints import read_checkpoint
 from flows.settings import Amount, Count, Positive, Seed
-from flows.using.inputs import Conditions, NamedImages, open_conditions, open_for, open_latents
+from flows.using.file_set import FileSet
+from flows.using.inputs import (
+    Conditions,
+    Scored,
+    files_of,
+    open_conditions,
+    open_for,
+    open_latents,
+    shapes_of,
+)
 from flows.using.outputs import check_export, check_output, output_format
+
+log = logging.getLogger("flows")
 
 HEATMAPS_IN_A_GRID = 32
 
@@ -243,18 +256,21 @@ class Heatmap(LatentFlags, DataFlags):
     limit: Positive | None = None
     """Only this many images: a fixed random sample. Default: 32 for a .png, and otherwise all."""
 
-    def open(self, spec: ModelSpec) -> tuple[NamedImages, Conditions]:
+    def open(self, spec: ModelSpec) -> tuple[Scored, Conditions]:
         limit = self.limit or (HEATMAPS_IN_A_GRID if output_format(self.out) == "grid" else None)
-        images = NamedImages(spec, self.data, self.split, self.arrays, limit)
-        if self.condition:
-            spec = spec.resized(images.read(range(1)).shape[1:])
+        images: Scored
+        if is_image_files(self.data):
+            images = FileSet(self.data, spec.shape[2], self.arrays.pixel_range, limit)
+        else:
+            images = open_for(spec, self.data, self.split, self.arrays).sample(limit)
+        spec = spec.resized(tuple(shapes_of(images)[0].tolist()))
         conditions = open_conditions(spec, self.label, self.condition)
         conditions.require_rows(images.total, f"images in {self.data}")
         return images, conditions
 
     def check_paths(self) -> None:
         images, _ = self.open(self.stored_spec())
-        check_output(self.out, "bits", [self.checkpoint, *images.paths, self.condition], self.overwrite)
+        check_output(self.out, "bits", [self.checkpoint, *files_of(images), self.condition], self.overwrite)
 
     def execute(self) -> int:
         from flows.using.heatmap import write_heatmap
@@ -262,8 +278,11 @@ class Heatmap(LatentFlags, DataFlags):
         model = self.load()
         images, conditions = self.open(model.spec)
         scores = write_heatmap(model, images, conditions, self.out, self.overwrite)
-        for score in scores if images.files else []:
-            print(f"{score.bpd:.4f}  {show_shape(score.shape[:2]):>9}  {score.name}")
+        if isinstance(images, FileSet):
+            for warning in images.content_warnings():
+                log.warning(warning)
+            for score in scores:
+                print(f"{score.bpd:.4f}  {show_shape(score.shape[:2]):>9}  {score.name}")
         mean = np.average([s.bpd for s in scores], weights=[math.prod(s.shape) for s in scores])
         print(f"{mean:.4f} bits/dim over all pixels of {len(scores):,} of the {images.total:,} images")
         print(f"wrote {self.out}")

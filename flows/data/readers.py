@@ -6,13 +6,15 @@ in use raises `DataChanged`, and a file that is merely touched or copied does no
 
 import logging
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from flows.data.arrays import DataChanged, FileRows, take_rows
+from flows.data.arrays import DataChanged, FileRows, open_array, take_rows
 from flows.data.options import MAX_CHANNELS, Layout, PixelRange
 from flows.data.pixels import channels_last, find_scale
 from flows.data.provenance import image_hash, sample_rows
@@ -174,3 +176,38 @@ class ConditionReader(RealReader):
     def _convert(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):  # it gives an infinity, which is refused
             return super()._convert(values.astype(np.float32), rows)
+
+
+class LabelReader:
+    """Class labels as a condition. They are all in memory, and each is its own hash."""
+
+    shape = None
+
+    def __init__(self, labels: np.ndarray):
+        self.labels = labels
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return self.labels[rows].astype(np.int32)
+
+    def hashes(self, rows: np.ndarray) -> np.ndarray:
+        return self.labels[rows].astype(np.uint64)
+
+
+def open_condition(
+    source: Any, shape: Sequence[int] | None = None, layout: Layout | None = None
+) -> ConditionReader:
+    """The vectors or images in a file or an array.
+
+    `shape` is that of the model's condition, if there is a model. It settles where the channels are.
+    """
+    if isinstance(source, str | os.PathLike):
+        array, name = open_array(Path(source), None, None)[0], str(source)
+    else:
+        array, name = np.asarray(source), "the array of conditions"
+    reader = ConditionReader(array, name, "nhwc" if shape and array.shape[1:] == tuple(shape) else layout)
+    if shape and reader.shape != tuple(shape):
+        raise FlowsError(
+            f"{name} has rows of shape {list(reader.shape)}, but the model takes a condition of shape "
+            f"{list(shape)}"
+        )
+    return reader

@@ -23,7 +23,15 @@ from flows.data.provenance import (
     read_record,
     sample_rows,
 )
-from flows.data.readers import ConditionReader, Moments, PixelReader, Reader, RealReader
+from flows.data.readers import (
+    ConditionReader,
+    LabelReader,
+    Moments,
+    PixelReader,
+    Reader,
+    RealReader,
+    open_condition,
+)
 from flows.errors import FlowsError
 from flows.files import PathLike
 
@@ -65,8 +73,7 @@ class ImageSet:
             self._x = RealReader(array, self.name, layout)
         self.shape: Shape = self._x.shape
         self.rows = np.arange(self._x.count)
-        self._labels: np.ndarray | None = None
-        self._condition: ConditionReader | None = None
+        self._condition: ConditionReader | LabelReader | None = None
 
     def _current_record(self, array: np.ndarray | FileRows) -> Record | None:
         """The record beside the file, unless the file has been saved over since."""
@@ -107,8 +114,6 @@ class ImageSet:
     def examples(self, positions: Positions) -> Examples:
         """x and its condition at these positions."""
         rows = self.rows[np.asarray(positions, np.int64)]
-        if self._labels is not None:
-            return Examples(self._x.read(rows), self._labels[rows].astype(np.int32))
         return Examples(self._x.read(rows), self._condition.read(rows) if self._condition else None)
 
     def moments(self) -> Moments:
@@ -121,6 +126,11 @@ class ImageSet:
         return mean, std
 
     # Subsets
+
+    @property
+    def total(self) -> int:
+        """How many images the whole file has."""
+        return self._x.count
 
     @property
     def whole(self) -> "ImageSet":
@@ -152,57 +162,57 @@ class ImageSet:
 
     def with_labels(self, labels: Any = None) -> "ImageSet":
         """This set with class labels as its condition: those given, or else those stored with the file."""
-        self._require_no(self._condition)
-        count = self._x.count
+        self._require_no(ConditionReader)
         if labels is not None:
-            return self._but(_labels=checked_labels(labels, count, "the array of labels"))
-        if self._labels is not None:
+            labels = checked_labels(labels, self._x.count, "the array of labels")
+        elif self.has_labels:
             return self
-        if self.path is None:
+        elif self.path is None:
             raise FlowsError("the array of images has no labels: give them with it")
-        record = self._found_record or {}
-        return self._but(_labels=read_labels(self.path, self._key, count, record, bool(self.record)))
+        else:
+            labels = read_labels(
+                self.path, self._key, self._x.count, self._found_record or {}, bool(self.record)
+            )
+        return self._but(_condition=LabelReader(labels))
 
     def with_condition(self, source: Any, shape: Sequence[int] | None = None) -> "ImageSet":
-        """This set with a vector or an image for each row of its file, from a path or an array.
-
-        `shape` is that of the model's condition, if there is a model. It settles where the channels are.
-        """
-        self._require_no(self._labels)
-        if isinstance(source, str | os.PathLike):
-            array, name = open_array(Path(source), None, None)[0], str(source)
-        else:
-            array, name = np.asarray(source), "the array of conditions"
-        layout = "nhwc" if shape and array.shape[1:] == tuple(shape) else self._layout
-        condition = ConditionReader(array, name, layout)
+        """This set with a vector or an image for each row of its file, as `open_condition` reads them."""
+        self._require_no(LabelReader)
+        condition = open_condition(source, shape, self._layout)
         if condition.count != self._x.count:
             raise FlowsError(
-                f"{name} has {condition.count:,} rows for the {self._x.count:,} images of {self.name}: give "
-                "one condition for each image"
-            )
-        if shape and condition.shape != tuple(shape):
-            raise FlowsError(
-                f"{name} has rows of shape {list(condition.shape)}, but the model takes a condition of shape "
-                f"{list(shape)}"
+                f"{condition.name} has {condition.count:,} rows for the {self._x.count:,} images of "
+                f"{self.name}: give one condition for each image"
             )
         return self._but(_condition=condition)
 
-    @staticmethod
-    def _require_no(other_condition: object) -> None:
-        if other_condition is not None:
+    def _require_no(self, other_kind: type) -> None:
+        if isinstance(self._condition, other_kind):
             raise FlowsError(
                 "give --labels or --condition, not both; a condition can hold the class as one-hot values"
             )
 
     @property
     def has_labels(self) -> bool:
-        return self._labels is not None
+        return isinstance(self._condition, LabelReader)
 
     def labels(self) -> np.ndarray:
         """The class of each image, int64 [N]."""
-        labels = self.with_labels()._labels
-        assert labels is not None
-        return labels[self.rows]
+        reader = self.with_labels()._condition
+        assert isinstance(reader, LabelReader)
+        return reader.labels[self.rows]
+
+    def require_classes(self, classes: int, trained_names: list[str] | None, what: str = "these") -> None:
+        """Refuse labels that a model of that many classes does not have, or that mean something else."""
+        if (highest := self.labels().max()) >= classes:
+            raise FlowsError(
+                f"{what} images have the label {highest}, but the model has classes 0 to {classes - 1}"
+            )
+        if trained_names and (names := self.class_names) and names != trained_names[: len(names)]:
+            raise FlowsError(
+                f"{what} images have other class names than the training images, so their labels mean "
+                "something else: prepare both from the same classes"
+            )
 
     @property
     def class_names(self) -> list[str] | None:
@@ -220,7 +230,7 @@ class ImageSet:
 
     def condition_moments(self) -> Moments:
         """The mean and standard deviation of each channel of the condition. A constant one gets 1."""
-        assert self._condition is not None
+        assert isinstance(self._condition, ConditionReader)
         mean, std = self._condition.moments(self.rows)
         return mean, tuple(value or 1.0 for value in std)
 
@@ -228,8 +238,8 @@ class ImageSet:
 
     @property
     def readers(self) -> list[Reader]:
-        """That of x, and that of the condition if it has one."""
-        return [self._x, self._condition] if self._condition else [self._x]
+        """Those that hash their rows: that of x, and that of a condition that is not a label."""
+        return [reader for reader in (self._x, self._condition) if isinstance(reader, Reader)]
 
     def hashes(self) -> np.ndarray:
         """The hash of each image, uint64 [N]. It reads those that have not been read yet."""
@@ -242,8 +252,6 @@ class ImageSet:
 
     def condition_hashes(self) -> np.ndarray | None:
         """A number that stands for the condition of each image: its label or its hash."""
-        if self._labels is not None:
-            return self._labels[self.rows].astype(np.uint64)
         return self._condition.hashes(self.rows) if self._condition else None
 
     def identity(self) -> Identity:

@@ -14,17 +14,9 @@ from flows.models import sums
 ROUNDING = 1e-5  # of a score: float32 results may differ by this much
 
 
-def bound(records: np.ndarray, scale: Any) -> np.ndarray:
-    return sums.bound(records, scale, nats_per_unit=1)
-
-
-def elbo_terms(records: np.ndarray, scale: Any) -> dict[str, np.ndarray]:
-    return {term: sums.elbo_term(records, term, scale, nats_per_unit=1) for term in sums.TERMS}
-
-
 def elbo(records: np.ndarray, scale: Any) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return np.sum(list(elbo_terms(records, scale).values()), axis=0)
+        return np.sum(list(sums.elbo_terms(records, scale).values()), axis=0)
 
 
 def pair_gain(records: np.ndarray, scale: Any) -> np.ndarray:

@@ -1,21 +1,16 @@
 """Opening the images that are scored, with their condition. None of this loads TensorFlow."""
 
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from flows.data.options import show_shape
 from flows.data.store import ImageSet
 from flows.errors import FlowsError
-from flows.evaluation.file_set import FileSet
 from flows.evaluation.options import ScoringOptions
 from flows.gate import Output
 from flows.ingest.image_files import is_image_files
 from flows.runs.checkpoints import Checkpoint
-from flows.using.inputs import open_for
-
-Scored = ImageSet | FileSet
+from flows.using.file_set import FileSet
+from flows.using.inputs import Scored, open_for
 
 _NO_LABELS = "This model is conditional; --no-labels (labels=False in Python) scores p(x) instead"
 
@@ -58,17 +53,8 @@ def _with_labels(stored: Checkpoint, images: ImageSet, given: Any) -> ImageSet:
         images = images.with_labels(given)
     except FlowsError as error:
         raise FlowsError(f"{error}. {_NO_LABELS}") from error
-    classes, highest = stored.spec.classes or 0, images.labels().max()
-    if highest >= classes:
-        raise FlowsError(
-            f"these images have the label {highest}, but the model has classes 0 to {classes - 1}"
-        )
-    known, names = ((stored.data or {}).get("record") or {}).get("class_names"), images.class_names
-    if given is None and known and names and names != known[: len(names)]:
-        raise FlowsError(
-            f"the classes of {images.path} are not numbered as those of the training data: "
-            "prepare both from the same class folders"
-        )
+    trained_names = ((stored.data or {}).get("record") or {}).get("class_names")
+    images.require_classes(stored.spec.classes or 0, trained_names if given is None else None)
     return images
 
 
@@ -83,15 +69,6 @@ def open_ood_sets(
         found, wanted = show_shape(other.shape), show_shape(data.shape)
         raise FlowsError(f"--other holds {found} images and --data {wanted}: prepare both alike")
     return {"data": data, "other": other}
-
-
-def shapes_of(images: Scored) -> np.ndarray:
-    """[N, 3]"""
-    return images.shapes if isinstance(images, FileSet) else np.broadcast_to(images.shape, (len(images), 3))
-
-
-def files_of(images: Scored) -> list[Path | None]:
-    return list(images.paths) if isinstance(images, FileSet) else [images.path]
 
 
 def result_outputs(options: ScoringOptions) -> list[Output]:

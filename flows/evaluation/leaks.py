@@ -8,11 +8,11 @@ import numpy as np
 
 from flows.data.audit import content_warnings
 from flows.data.provenance import Identity, is_among, same_data, version_warnings
-from flows.evaluation.file_set import FileSet
-from flows.evaluation.inputs import Scored
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.hashes import trained_on, validated_on
 from flows.upgrade.result_validation import old_validation_hashes
+from flows.using.file_set import FileSet
+from flows.using.inputs import Scored
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from tabulate import tabulate
 
 from flows.distributed import Group, job
 from flows.errors import FlowsError
-from flows.evaluation.inputs import Scored, files_of, ood_outputs, open_ood_sets
+from flows.evaluation.inputs import ood_outputs, open_ood_sets
 from flows.evaluation.leaks import find_leaks
 from flows.evaluation.options import ScoringOptions
 from flows.evaluation.run import fit_to
@@ -30,6 +30,7 @@ from flows.gate import guard
 from flows.models.model import Model
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
+from flows.using.inputs import Scored, files_of
 from flows.version import __version__
 
 log = logging.getLogger("flows")

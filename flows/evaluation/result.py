@@ -10,16 +10,16 @@ from tabulate import tabulate
 
 from flows.errors import FlowsError
 from flows.evaluation.estimate import CONFIDENCE, Estimate
-from flows.evaluation.figures import bound, elbo, elbo_terms, mean, standard_error
-from flows.evaluation.file_set import FileSet
-from flows.evaluation.inputs import Scored
+from flows.evaluation.figures import elbo, mean, standard_error
 from flows.evaluation.leaks import Leaks
 from flows.evaluation.options import ScoringOptions
 from flows.evaluation.sharing import csv_text, one_line
 from flows.evaluation.units import NamedByUnit, with_unit_names, without_unit_names
 from flows.evaluation.wording import describe, remarks
 from flows.files import PathLike, write_json, write_text
-from flows.models.sums import TERMS, effective_sample_size
+from flows.models.sums import TERMS, bound, effective_sample_size, elbo_terms
+from flows.using.file_set import FileSet
+from flows.using.inputs import Scored
 
 STILL_FALLING = 1e-4  # the last digit that is printed
 MAX_FILES_PRINTED = 100

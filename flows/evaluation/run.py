@@ -13,8 +13,7 @@ from flows.distributed import ClusterOptions, Group, StopSignals, job
 from flows.errors import FlowsError
 from flows.evaluation.evaluator import Evaluator
 from flows.evaluation.figures import repeated
-from flows.evaluation.file_set import FileSet
-from flows.evaluation.inputs import Scored, files_of, open_scored, result_outputs, shapes_of
+from flows.evaluation.inputs import open_scored, result_outputs
 from flows.evaluation.leaks import Leaks, find_leaks
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.result import Evaluation
@@ -28,6 +27,8 @@ from flows.models.probe import code_probe
 from flows.models.sums import milestones
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.load import Constructor, load_shared
+from flows.using.file_set import FileSet
+from flows.using.inputs import Scored, files_of, shapes_of
 from flows.version import __version__
 
 log = logging.getLogger("flows")

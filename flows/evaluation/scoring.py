@@ -11,12 +11,11 @@ import numpy as np
 
 from flows.backend import on_gpu, workers
 from flows.distributed import Group
-from flows.evaluation.figures import bound
-from flows.evaluation.inputs import Scored, shapes_of
 from flows.meter import Meter
 from flows.models.bound import Terms
 from flows.models.model import Model
-from flows.models.sums import draw_until, milestones, no_draws
+from flows.models.sums import bound, draw_until, milestones, no_draws
+from flows.using.inputs import Scored, shapes_of
 
 ROUND_SECONDS = 8.0
 MAX_VALUES_PER_CALL = 2**26

@@ -11,7 +11,7 @@ from typing import Any
 
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
-from flows.evaluation.inputs import Scored, result_outputs
+from flows.evaluation.inputs import result_outputs
 from flows.evaluation.options import EvaluationOptions, WatchOptions
 from flows.evaluation.result import Evaluation
 from flows.evaluation.run import EvaluationJob, Stopped
@@ -24,6 +24,7 @@ from flows.runs.events import EventWriter
 from flows.runs.layout import Run
 from flows.runs.load import Constructor, load_shared
 from flows.runs.lock import is_locked
+from flows.using.inputs import Scored
 
 log = logging.getLogger("flows")
 

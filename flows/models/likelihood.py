@@ -75,7 +75,7 @@ class Likelihood(WeightedGraphs):
         records = sums.no_draws(len(x))
         for _ in sums.draw_until(1 if self.parts.exact else iw_samples, records, draw, DRAWS_AT_ONCE):
             pass
-        return sums.bound(records, self.dims, self.space.nats_per_unit)
+        return sums.bound(records, self.dims * self.space.nats_per_unit)
 
     def draw_terms(
         self,

@@ -138,6 +138,10 @@ class ModelSpec(ModelSettings):
             raise FlowsError(f"this version cannot read the model's description ({error})") from error
 
 
+FITTED_TO_DATA = ("mean", "std", "condition_mean", "condition_std")
+"""The fields of a spec that are measured on the training data, and not chosen."""
+
+
 def fit_spec(
     spec: ModelSpec,
     images: ImageSet,

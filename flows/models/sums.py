@@ -86,14 +86,14 @@ def milestones(iw_samples: int) -> list[int]:
     return sorted({2**power for power in range(iw_samples.bit_length())} | {iw_samples})
 
 
-def bound(sums: np.ndarray, dims: int, nats_per_unit: float = BIT) -> np.ndarray:
-    """The importance-weighted bound for each dimension, by default in bits."""
-    return (np.log(sums["draws"]) - sums["log_sum"]) / (dims * nats_per_unit)
+def bound(sums: np.ndarray, scale: float | np.ndarray) -> np.ndarray:
+    """The importance-weighted bound. `scale` is an image's nats for each unit: H W C ln 2 for bits/dim."""
+    return (np.log(sums["draws"]) - sums["log_sum"]) / scale
 
 
-def elbo_term(sums: np.ndarray, term: str, dims: int, nats_per_unit: float = BIT) -> np.ndarray:
-    """One of the `TERMS` of the ELBO, averaged over the draws, in the unit of `bound`."""
-    return 0.0 - sums[term] / sums["draws"] / (dims * nats_per_unit)  # never -0.0
+def elbo_terms(sums: np.ndarray, scale: float | np.ndarray) -> dict[str, np.ndarray]:
+    """The `TERMS` of the ELBO, averaged over the draws, in the unit of `bound`."""
+    return {term: 0.0 - sums[term] / sums["draws"] / scale for term in TERMS}  # never -0.0
 
 
 def effective_sample_size(sums: np.ndarray) -> np.ndarray:

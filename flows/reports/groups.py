@@ -13,11 +13,11 @@ from flows.errors import FlowsError
 from flows.evaluation.saved import SavedEvaluation
 from flows.evaluation.sharing import with_short_paths
 from flows.files import read_json
+from flows.models.spec import FITTED_TO_DATA
 from flows.runs.layout import Run
 from flows.training.settings import weight_settings
 from flows.upgrade.run import upgrade_config
 
-_FITTED_TO_DATA = ("mean", "std", "condition_mean", "condition_std")
 _PROBE_ROUNDING = 2e-5  # relative: what other hardware may change
 _ORIGINS = ("init_from", "restore_checkpoint", "started_from")
 
@@ -96,7 +96,7 @@ def _scored_run(saved: SavedEvaluation) -> ScoredRun:
         raise FlowsError(f"{saved.name} has no finite figure: leave it out")
     training, trained_on = fields.get("training") or {}, fields.get("trained_on") or {}
     config, seconds = training.get("config") or {}, training.get("seconds")
-    spec = {key: value for key, value in fields.get("model", {}).items() if key not in _FITTED_TO_DATA}
+    spec = {key: value for key, value in fields.get("model", {}).items() if key not in FITTED_TO_DATA}
     model = {key.removeprefix("model_args."): value for key, value in flattened(spec).items()}
     settings = {"model": model.pop("name")} | model if model else {}
     settings |= weight_settings(config) if config else {"result": saved.name}

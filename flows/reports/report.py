@@ -20,8 +20,7 @@ from flows.data.provenance import image_hash
 from flows.data.store import ImageSet
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
-from flows.evaluation.file_set import FileSet
-from flows.evaluation.inputs import Scored, open_scored
+from flows.evaluation.inputs import open_scored
 from flows.evaluation.options import EvaluationOptions, ReportOptions, ScoringOptions
 from flows.evaluation.run import EvaluationJob
 from flows.evaluation.saved import SavedEvaluation, read_evaluation
@@ -38,7 +37,9 @@ from flows.runs.checkpoints import Checkpoint
 from flows.runs.layout import Run
 from flows.runs.load import load
 from flows.training.datasets import held_out_images
+from flows.using.file_set import FileSet
 from flows.using.grids import encode_png, make_grid
+from flows.using.inputs import Scored
 from flows.version import __version__
 
 log = logging.getLogger("flows")

@@ -23,6 +23,7 @@ from flows.upgrade.run import upgrade_config
 
 log = logging.getLogger("flows")
 
+SPLIT_NAMES = {"train": "training", "valid": "validation", "test": "test"}
 FEWEST_TEST_IMAGES = 64
 """Fewer give too rough a figure to be worth setting apart from the validation images."""
 
@@ -93,20 +94,6 @@ class Datasets:
         if self.test is not None or self.valid is None:
             return self.test
         return self.valid if chosen_on is None else _apart_from(self.valid, chosen_on.hashes())
-
-    def require_classes(self, classes: int) -> None:
-        """Refuse labels that a model of that many classes does not have, or that mean something else."""
-        for name, images in self.sets.items():
-            what = {"train": "training", "valid": "validation"}.get(name, name)
-            if (highest := images.labels().max()) >= classes:
-                raise FlowsError(
-                    f"the {what} images have the label {highest}, but the classes are 0 to {classes - 1}"
-                )
-            if images.class_names and self.train.class_names not in (None, images.class_names):
-                raise FlowsError(
-                    f"the {what} images have other class names than the training images, so their labels "
-                    "mean something else: prepare both from the same classes"
-                )
 
 
 def open_datasets(

@@ -12,6 +12,7 @@ from flows.data.arrays import DataChanged
 from flows.errors import FlowsError
 from flows.models.model import Model
 from flows.models.probe import disagreement
+from flows.models.spec import FITTED_TO_DATA
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.folder import RunFolder
 from flows.runs.hashes import changed_rows
@@ -19,7 +20,7 @@ from flows.runs.layout import Record
 from flows.runs.load import pack_group, require_unedited
 from flows.settings import flag
 from flows.training.config import Policy
-from flows.training.datasets import Datasets
+from flows.training.datasets import SPLIT_NAMES, Datasets
 from flows.training.optimizer_step import Updater
 from flows.training.settings import SETTINGS, Settings, checked, in_groups, marked, with_defaults
 from flows.training.state import State
@@ -51,8 +52,8 @@ def require_same_run(stored: Record, now: Record, datasets: Datasets, folder: Pa
     if stored["model"] != now["model"]:  # every default differs as well, and says nothing more
         changes = _changes(stored, now, ["model"])
     identities = upgrade_images(stored, datasets.sets)
-    for split, what in [("train", "training"), ("valid", "validation")]:
-        before, after = identities[split], now["images"][split]
+    for split in ("train", "valid"):
+        before, after, what = identities[split], now["images"][split], SPLIT_NAMES[split]
         if not (before and after):
             continue
         if before["digest"] != after["digest"]:
@@ -86,14 +87,7 @@ def require_same_length(stored: Record, now: Record) -> None:
 
 def model_changes(before: Record, now: Record, given: list[str]) -> list[str]:
     """Between two specs. A keyword argument that is newer than the first may keep its default."""
-    names = (before.keys() | now.keys()) - {
-        "name",
-        "model_args",
-        "mean",
-        "std",
-        "condition_mean",
-        "condition_std",
-    }
+    names = (before.keys() | now.keys()) - {"name", "model_args", *FITTED_TO_DATA}
     changes = [_change(n, before.get(n), now.get(n)) for n in sorted(names) if before.get(n) != now.get(n)]
     old, new = before.get("model_args", {}), now.get("model_args", {})
     return changes + [

@@ -22,7 +22,7 @@ from flows.runs.layout import Record
 from flows.training import resume
 from flows.training.batches import TrainingExamples
 from flows.training.config import Policy, TrainConfig
-from flows.training.datasets import Datasets, as_image_set, open_datasets
+from flows.training.datasets import SPLIT_NAMES, Datasets, as_image_set, open_datasets
 from flows.training.origin import read_source, require_same_source, source_id
 from flows.training.settings import Settings, checked, configure, flatten, grouped, in_groups, marked, plain
 
@@ -172,7 +172,8 @@ def _describe_model(
     classes = None
     if config.inputs.labels:
         classes = (earlier.classes if earlier and is_inherited else None) or images.classes
-        datasets.require_classes(classes)
+        for split, each in datasets.sets.items():
+            each.require_classes(classes, images.class_names, f"the {SPLIT_NAMES[split]}")
     if config.inputs.transform:
         count = max(16, _TRANSFORMED_VALUES // int(np.prod(images.shape)))
         images = as_image_set(examples.sample(min(count, 4096)), images.continuous)

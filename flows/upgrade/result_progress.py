@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from flows.data.store import ImageSet
-from flows.evaluation.inputs import Scored
 from flows.evaluation.progress import DAMAGE, PATTERN, Progress, read_arrays
 from flows.models.sums import no_draws
+from flows.using.inputs import Scored
 
 
 def restore_old_progress(progress: Progress, images: Scored) -> None:

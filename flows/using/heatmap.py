@@ -15,7 +15,7 @@ from flows.errors import FlowsError
 from flows.files import atomic
 from flows.meter import Meter
 from flows.models.model import Model
-from flows.using.inputs import Conditions, NamedImages, chunks
+from flows.using.inputs import Conditions, Scored, chunks, files_of, name_of, shapes_of
 from flows.using.outputs import MAX_GRID_PIXELS, atomic_folder, check_output, output_format, write_array
 
 VALUES_AT_ONCE = 2**20
@@ -39,12 +39,12 @@ class Panel(NamedTuple):
 
 
 def write_heatmap(
-    model: Model, images: NamedImages, conditions: Conditions, path: Path, overwrite: bool
+    model: Model, images: Scored, conditions: Conditions, path: Path, overwrite: bool
 ) -> list[Score]:
     """Write the bits as a .npy array, or each image beside its map in one .png or in a folder of them."""
     model.require_factors("a heat map")
     form, most_bits = output_format(path), round(math.log2(model.levels))
-    shapes = images.shapes()
+    shapes = [tuple(shape) for shape in shapes_of(images).tolist()]
     if form == "array" and len(set(shapes)) > 1:
         raise FlowsError(f"--out {path}: these images differ in size, so give a .png file or a folder")
     pixels = [2 * height * width * _zoom((height, width)) ** 2 for height, width, _ in shapes]
@@ -52,7 +52,7 @@ def write_heatmap(
         raise FlowsError(
             f"these {len(pixels):,} images do not fit one .png: lower --limit, or give --out a folder"
         )
-    inputs = [model.source and model.source.path, *images.paths, conditions.path]
+    inputs = [model.source and model.source.path, *files_of(images), conditions.path]
     check_output(path, "bits", inputs, overwrite, 4 * sum(map(math.prod, shapes)) if form == "array" else 0)
     scores: list[Score] = []
     meter = Meter(0, sum(height * width for height, width, _ in shapes), "pixels")
@@ -89,17 +89,17 @@ def write_heatmap(
 
 
 def _costs(
-    model: Model, images: NamedImages, conditions: Conditions, shapes: Sequence[tuple[int, ...]]
+    model: Model, images: Scored, conditions: Conditions, shapes: Sequence[tuple[int, ...]]
 ) -> Iterator[tuple[str, np.ndarray, Iterable[np.ndarray]]]:
     """Each image's name, pixels and bits. The bits of a large image come in bands of rows, to save memory."""
     together = VALUES_AT_ONCE // math.prod(shapes[0]) if len(set(shapes)) == 1 else 1
     for positions in chunks(len(shapes), max(1, together)):
-        x, condition = images.read(positions), conditions.read(images.rows[positions])
+        x, condition = images.examples(positions).x, conditions.read(images.rows[positions])
         if len(x) == 1:
             bits = [model.bits_in_bands(x[0], condition)]
         else:
             bits = model.bits_per_pixel(x, pixel_range="8bit", condition=condition)[:, None]
-        yield from zip(map(images.name, positions), x, bits, strict=True)
+        yield from zip((name_of(images, position) for position in positions), x, bits, strict=True)
 
 
 def draw(panels: Sequence[Panel], most_bits: int) -> Image.Image:

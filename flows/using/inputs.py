@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flows.data.arrays import map_array, open_array, read_header
+from flows.data.arrays import map_array, read_header
 from flows.data.options import ArrayOptions, Split
-from flows.data.readers import ConditionReader
-from flows.data.store import ImageSet, choose_rows, open_images
+from flows.data.readers import open_condition
+from flows.data.store import ImageSet, open_images
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
-from flows.ingest.image_files import find_images, is_image_files, read_image
 from flows.models.spec import ModelSpec
 from flows.settings import convert
+from flows.using.file_set import FileSet
 
 Data = PathLike | ImageSet | np.ndarray
+Scored = ImageSet | FileSet
+"""Prepared data, or image files of any sizes."""
 
 CHUNK = 256  # images in memory at a time
 
@@ -50,12 +52,7 @@ def open_conditions(spec: ModelSpec, label: int | None, path: Path | None) -> Co
         raise FlowsError("--label: this model was trained with --condition, so give that")
     if not path:
         raise FlowsError(f"this model needs --condition FILE, with rows of shape {list(wanted)}")
-    array, _ = open_array(path, None, None)
-    file = ConditionReader(array, str(path), "nhwc" if array.shape[1:] == wanted else None)
-    if file.shape != wanted:
-        raise FlowsError(
-            f"--condition {path} has rows of shape {list(file.shape)}, but the model takes {list(wanted)}"
-        )
+    file = open_condition(path, wanted)
     return Conditions(lambda rows: file.read(np.asarray(rows) % file.count), file.count, path)
 
 
@@ -70,34 +67,17 @@ def open_for(spec: ModelSpec, data: Data, split: Split, arrays: ArrayOptions) ->
     return open_images(data, split, arrays, spec.shape, any_size=True, continuous=spec.continuous)
 
 
-class NamedImages:
-    """A sample of `limit` images, from prepared data or from image files of any sizes."""
+def shapes_of(images: Scored) -> np.ndarray:
+    """[N, 3]: the shape of each image."""
+    return images.shapes if isinstance(images, FileSet) else np.broadcast_to(images.shape, (len(images), 3))
 
-    def __init__(self, spec: ModelSpec, data: Path, split: Split, arrays: ArrayOptions, limit: int | None):
-        self._channels, self._pixel_range = spec.shape[2], arrays.pixel_range
-        self.files = find_images(data) if is_image_files(data) else {}
-        self._names = list(self.files)
-        self._set = None if self.files else open_for(spec, data, split, arrays)
-        self.paths = list(self.files.values()) if self._set is None else [self._set.path]
-        self.total = len(self.files) if self._set is None else len(self._set)
-        self.rows = choose_rows(np.arange(self.total), limit)
 
-    def name(self, position: int) -> str:
-        return self._names[self.rows[position]] if self.files else f"row {self.rows[position]}"
+def files_of(images: Scored) -> list[Path | None]:
+    return list(images.paths) if isinstance(images, FileSet) else [images.path]
 
-    def read(self, positions: range) -> np.ndarray:
-        """[n, H, W, C]. The images at these positions must have one shape."""
-        if self._set is not None:
-            return self._set.read(self.rows[positions])
-        paths = [self.files[self.name(position)] for position in positions]
-        return np.stack([read_image(path, self._channels, self._pixel_range) for path in paths])
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Files are decoded for this, so a broken one is refused before any is scored."""
-        if self._set is not None:
-            return [self._set.shape] * len(self.rows)
-        paths = [self.files[self._names[row]] for row in self.rows]
-        return [(*read_image(path, None, self._pixel_range).shape[:2], self._channels) for path in paths]
+def name_of(images: Scored, position: int) -> str:
+    return images.names[position] if isinstance(images, FileSet) else f"row {images.rows[position]}"
 
 
 def open_latents(path: Path) -> np.ndarray:

@@ -2,7 +2,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from flows.models.bound import Terms
-from flows.models.sums import add_draws, bound, effective_sample_size, elbo_term, milestones, no_draws
+from flows.models.sums import add_draws, bound, effective_sample_size, elbo_terms, milestones, no_draws
 
 
 def test_records_follow_the_formulas_however_the_draws_are_cut():
@@ -15,16 +15,18 @@ def test_records_follow_the_formulas_however_the_draws_are_cut():
 
     log_weight = terms.sum(0)
     weights = np.exp(log_weight - log_weight.max(1, keepdims=True))
-    np.testing.assert_allclose(bound(whole, 10), -logsumexp(log_weight, 1, b=1 / 37) / 10 / np.log(2))
+    np.testing.assert_allclose(
+        bound(whole, 10 * np.log(2)), -logsumexp(log_weight, 1, b=1 / 37) / 10 / np.log(2)
+    )
     np.testing.assert_allclose(effective_sample_size(whole), weights.sum(1) ** 2 / (weights**2).sum(1))
-    np.testing.assert_allclose(elbo_term(whole, "augmentation", 10), -terms[1].mean(1) / 10 / np.log(2))
+    np.testing.assert_allclose(elbo_terms(whole, 10)["augmentation"], -terms[1].mean(1) / 10)
 
 
 def test_non_finite_weights_are_counted_and_never_dropped():
     flow = np.array([[0, np.nan, 0], [0, np.inf, 0], [-np.inf, 0, -np.inf], [0, 0, 0]])
     sums = add_draws(no_draws(4), Terms(np.zeros((4, 3)), np.zeros((4, 3)), flow))[:, -1]
     assert sums["non_finite"].tolist() == [1, 1, 2, 0]
-    np.testing.assert_allclose(bound(sums, 1), [np.nan, -np.inf, np.log2(3), 0], atol=1e-12)
+    np.testing.assert_allclose(bound(sums, np.log(2)), [np.nan, -np.inf, np.log2(3), 0], atol=1e-12)
 
 
 def test_milestones():

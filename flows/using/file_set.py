@@ -23,7 +23,7 @@ class FileSet:
         self, source: ImageFiles, channels: int, pixel_range: PixelRange | None, limit: int | None
     ) -> None:
         files = list(find_images(source).items())
-        self.rows, self._count = choose_rows(np.arange(len(files)), limit), len(files)
+        self.rows, self.total = choose_rows(np.arange(len(files)), limit), len(files)
         self.names, self.paths = [files[row][0] for row in self.rows], [files[row][1] for row in self.rows]
         self._channels, self._pixel_range = channels, pixel_range
         self._last: dict[int, np.ndarray] = {}
@@ -47,7 +47,7 @@ class FileSet:
         return self._hashes
 
     def identity(self) -> Identity:
-        return {"count": self._count, "shape": None, "digest": digest(self._hashes), "record": None}
+        return {"count": self.total, "shape": None, "digest": digest(self._hashes), "record": None}
 
     def content_warnings(self) -> list[str]:
         counts = {
