@@ -1,10 +1,11 @@
 """SOAP: Adam in the eigenbasis of each weight's gradient covariances (Vyas et al. 2024, arXiv 2409.11321)."""
 
+import functools
 from collections.abc import Callable, Collection
 
 import numpy as np
 
-from flows.backend import tf
+from flows.backend import on_gpu, tf
 from flows.nn.module import Shape
 from flows.training.optimizers import Adam, OptimizerState, ParameterView
 
@@ -35,8 +36,28 @@ class Soap(Adam, grouping="stack"):
         self, parameter: ParameterView, gradient: tf.Tensor, state: OptimizerState, step: tf.Tensor
     ) -> tf.Tensor:
         axes = _rotated_axes(parameter.shape)
+        advance = functools.partial(self._adam_in_basis, parameter, axes)
+        # On a GPU, each small operation costs a launch. On a CPU, compiling would only slow the start.
+        if on_gpu():
+            advance = tf.function(advance, autograph=False, jit_compile=True)
+        direction, advanced = advance(gradient, dict(state), step)
+        state.update(advanced)
+        if axes:
+            state.update(tf.cond(_is_renewal(step), lambda: _renewed(state, axes), lambda: dict(state)))
+        return direction
+
+    def _adam_in_basis(
+        self,
+        parameter: ParameterView,
+        axes: list[int],
+        gradient: tf.Tensor,
+        state: OptimizerState,
+        step: tf.Tensor,
+    ) -> tuple[tf.Tensor, OptimizerState]:
+        """The direction, and the state with this gradient in its running means."""
+        state = dict(state)
         if not axes:
-            return super().direction(parameter, gradient, state, step)
+            return super().direction(parameter, gradient, state, step), state
 
         def into_basis(axis: int, x: tf.Tensor) -> tf.Tensor:
             name = f"covariance/{axis}"
@@ -48,9 +69,7 @@ class Soap(Adam, grouping="stack"):
             return tf.matmul(x, state[f"basis/{axis}"], transpose_a=True, transpose_b=True)
 
         rotated = super().direction(parameter, _along_axes(gradient, axes, into_basis), state, step)
-        direction = _along_axes(rotated, axes, out_of_basis)
-        state.update(tf.cond(_is_renewal(step), lambda: _renewed(state, axes), lambda: dict(state)))
-        return direction
+        return _along_axes(rotated, axes, out_of_basis), state
 
 
 def _rotated_axes(shape: Shape) -> list[int]:

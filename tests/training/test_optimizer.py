@@ -218,9 +218,11 @@ def along(x, matrices):
 
 
 @pytest.mark.parametrize("longest", [1024, 4, 1])
-def test_soap_is_adam_in_the_eigenbasis_of_each_axis_that_is_short_enough(longest, monkeypatch):
+@pytest.mark.parametrize("gpu_form", [False, True])
+def test_soap_is_adam_in_the_eigenbasis_of_each_axis_that_is_short_enough(longest, gpu_form, monkeypatch):
     """The mean is kept in the weights' own basis here, as in the paper. With no short axis, this is Adam."""
     monkeypatch.setattr("flows.training.soap.LONGEST_AXIS", longest)
+    monkeypatch.setattr("flows.training.soap.on_gpu", lambda: gpu_form)
     rng, b1, b2, eps = np.random.default_rng(0), 0.8, 0.95, 1e-3
     w = random(rng)
     options = {"beta1": b1, "beta2": b2, "epsilon": eps, "max_grad_norm": 0, "weight_decay": 0.3}
