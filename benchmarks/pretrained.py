@@ -1,13 +1,14 @@
-"""Trains `swift-cifar10`, and writes the file that comes with the package.
+"""Turns a finished run on CIFAR-10 (Krizhevsky 2009) into a model file that comes with the package.
 
-    python -m benchmarks.pretrained DIR/train_32x32.npy
+    python -m benchmarks.pretrained runs/large swift-cifar10-large
 
-The data is all 50,000 training images of CIFAR-10 (Krizhevsky 2009). An interrupted run continues.
+docs/performance.md has the commands that trained them. Users' stored latents and results depend on a model's
+weights, so a released file is never replaced: new weights get a new name.
 """
 
 import dataclasses
+import sys
 from pathlib import Path
-from typing import Any
 
 import tyro
 
@@ -15,28 +16,25 @@ import flows
 from flows.models.probe import probe
 from flows.runs.checkpoints import BUNDLED, read_checkpoint, write_checkpoint
 
-NAME = "swift-cifar10"
-SETTINGS: dict[str, Any] = dict(model="swift", filters=128, blocks=12, components=8)
-SETTINGS |= dict(steps=12_500, lr=2.5e-3, warmup_steps=100, valid_limit=0, iw_samples=0, steps_per_log=250)
 
-
-def main(data: Path, /, logdir: Path = Path("runs", NAME)) -> None:
-    """Train, and keep the averaged weights with a record that names no file or folder.
+def main(run: Path, name: str, /) -> None:
+    """Keep the averaged weights of the best checkpoint, with a record that names no file or folder.
 
     Args:
-        data: The training images.
-        logdir: The run folder.
+        run: The run folder.
+        name: What users will call the model.
     """
-    result = flows.train(data=data, logdir=logdir, **SETTINGS)
-    stored, model = read_checkpoint(result.checkpoint, ["ema"]), flows.load(result.checkpoint)
+    path = BUNDLED / f"{name}.safetensors"
+    if path.exists():
+        sys.exit(f"{name} exists already: choose another name")
+    stored, model = read_checkpoint(run, ["ema"]), flows.load(run)
     assert stored.config and stored.data
     config = {k: v for k, v in stored.config.items() if k not in ("logdir", "run_id", "data", "images")}
-    record = stored.data["record"] | {"source": ["CIFAR-10, all 50,000 training images"]}
+    source = f"CIFAR-10, {stored.data['count']:,} of the 50,000 training images"
+    identity = stored.data | {"record": stored.data["record"] | {"source": [source]}}
     state = {"seconds": stored.state["seconds"], "probe": {"ema": probe(model, model.weights)}}
-    identity = stored.data | {"record": record}
-    packed = dataclasses.replace(stored, config=config, data=identity, state=state)
-    path = write_checkpoint(BUNDLED / f"{NAME}.safetensors", packed)
-    print(f"wrote {path.name}: {path.stat().st_size / 1e6:.2f} MB, {result.seconds / 60:.0f} minutes")
+    write_checkpoint(path, dataclasses.replace(stored, config=config, data=identity, state=state))
+    print(f"wrote {path.name}: {path.stat().st_size / 1e6:.2f} MB")
 
 
 if __name__ == "__main__":
