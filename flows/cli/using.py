@@ -18,7 +18,7 @@ from flows.data.options import ArrayOptions, show_shape
 from flows.data.store import ImageSet, choose_rows
 from flows.distributed import ClusterOptions, job
 from flows.errors import FlowsError
-from flows.ingest.image_files import is_image_files
+from flows.ingest.image_files import find_images, is_image_files
 from flows.models.spec import ModelSpec
 from flows.runs.checkpoints import read_checkpoint
 from flows.settings import Amount, Count, Positive, Seed
@@ -269,8 +269,10 @@ class Heatmap(LatentFlags, DataFlags):
         return images, conditions
 
     def check_paths(self) -> None:
-        images, _ = self.open(self.stored_spec())
-        check_output(self.out, "bits", [self.checkpoint, *files_of(images), self.condition], self.overwrite)
+        spec = self.stored_spec()
+        # Opening image files decodes them all, so here they are only listed.
+        files = find_images(self.data).values() if is_image_files(self.data) else files_of(self.open(spec)[0])
+        check_output(self.out, "bits", [self.checkpoint, *files, self.condition], self.overwrite)
 
     def execute(self) -> int:
         from flows.using.heatmap import write_heatmap

@@ -73,7 +73,7 @@ def shapes_of(images: Scored) -> np.ndarray:
 
 
 def files_of(images: Scored) -> list[Path | None]:
-    return list(images.paths) if isinstance(images, FileSet) else [images.path]
+    return list(images.all_paths) if isinstance(images, FileSet) else [images.path]
 
 
 def name_of(images: Scored, position: int) -> str:

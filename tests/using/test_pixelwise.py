@@ -83,6 +83,9 @@ def test_heat_maps_of_image_files_keep_each_size_and_give_each_name_and_score(mo
     for out, cause in [(tmp_path / "bits.npy", "differ in size"), (photos / "wide.png", "input")]:
         flows(*command, out, expect=1)
         assert cause in capsys.readouterr().err
+    for name in images:  # one of them is outside the sample
+        flows(*command, photos / name, "--limit", 1, "--overwrite", expect=1)
+        assert "input" in capsys.readouterr().err
 
 
 def test_other_models_say_why_they_have_no_bits_per_pixel(tmp_path):
