@@ -208,7 +208,7 @@ class ImageSet:
             raise FlowsError(
                 f"{what} images have the label {highest}, but the model has classes 0 to {classes - 1}"
             )
-        if trained_names and (names := self.class_names) and names != trained_names[: len(names)]:
+        if trained_names and self.class_names and self.class_names != trained_names:
             raise FlowsError(
                 f"{what} images have other class names than the training images, so their labels mean "
                 "something else: prepare both from the same classes"

@@ -53,8 +53,9 @@ def _with_labels(stored: Checkpoint, images: ImageSet, given: Any) -> ImageSet:
         images = images.with_labels(given)
     except FlowsError as error:
         raise FlowsError(f"{error}. {_NO_LABELS}") from error
-    trained_names = ((stored.data or {}).get("record") or {}).get("class_names")
-    images.require_classes(stored.spec.classes or 0, trained_names if given is None else None)
+    trained_names = ((stored.data or {}).get("record") or {}).get("class_names") or []
+    first_names = trained_names[: len(images.class_names or ())]  # the images may lack the last classes
+    images.require_classes(stored.spec.classes or 0, first_names if given is None else None)
     return images
 
 

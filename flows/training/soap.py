@@ -40,7 +40,7 @@ class Soap(Adam, grouping="stack"):
         # On a GPU, each small operation costs a launch. On a CPU, compiling would only slow the start.
         if on_gpu():
             advance = tf.function(advance, autograph=False, jit_compile=True)
-        direction, advanced = advance(gradient, dict(state), step)
+        direction, advanced = advance(gradient, state, step)
         state.update(advanced)
         if axes:
             state.update(tf.cond(_is_renewal(step), lambda: _renewed(state, axes), lambda: dict(state)))

@@ -56,7 +56,7 @@ def test_all_levels_of_one_value_sum_to_one_and_change_no_earlier_cost(model, ch
     images[:, 3, 3, channel] = np.arange(256)
     bits, place = model.bits_per_pixel(images).reshape(256, -1), (3 * 6 + 3) * 3 + channel
     assert np.exp2(-bits[:, place]).sum() == pytest.approx(1, abs=1e-4)
-    assert np.ptp(bits[:, :place], axis=0).max() < 1e-3 and bits[:, place].min() < 7
+    assert np.ptp(bits[:, :place], axis=0).max() < 1e-3 and bits[:, place].min() < 6
 
 
 def test_uniform_noise_costs_at_least_eight_bits(model):
