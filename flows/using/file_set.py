@@ -26,7 +26,7 @@ class FileSet:
         self.rows, self.total = choose_rows(np.arange(len(files)), limit), len(files)
         self.names, self.paths = [files[row][0] for row in self.rows], [files[row][1] for row in self.rows]
         self.all_paths = [path for _, path in files]
-        """Also those outside the sample: no output may replace one."""
+        """Also those outside the sample, which the overwrite rule counts as inputs too."""
         self._channels, self._pixel_range = channels, pixel_range
         self._last: dict[int, np.ndarray] = {}
         self.shapes, self._hashes = np.zeros((len(self), 3), np.int64), np.zeros(len(self), np.uint64)

@@ -84,7 +84,7 @@ def test_heat_maps_of_image_files_keep_each_size_and_give_each_name_and_score(mo
         flows(*command, out, expect=1)
         assert cause in capsys.readouterr().err
     for name in images:  # one of them is outside the sample
-        flows(*command, photos / name, "--limit", 1, "--overwrite", expect=1)
+        flows(*command, photos / name, "--limit", 1, expect=1)
         assert "input" in capsys.readouterr().err
 
 
