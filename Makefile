@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests that run again under TensorFlow 2.15, where Horovod builds.
-HOROVOD_TESTS := tests/distributed tests/nn tests/bijections tests/models tests/families tests/training
+HOROVOD_TESTS := tests/distributed tests/nn tests/bijections tests/density tests/models tests/families tests/training
 # Those that run on the lowest versions: the ones that lean on libraries other than TensorFlow.
 FLOOR_TESTS := tests/test_*.py tests/data tests/ingest tests/reports tests/distributed/test_group.py \
 	tests/training/test_settings.py

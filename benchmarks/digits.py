@@ -18,7 +18,7 @@ import tyro
 
 from flows.data.store import open_images
 from flows.files import write_json
-from flows.runs.layout import Run
+from flows.run_layout import Run
 from flows.using.grids import write_grid
 
 TRAINING = (

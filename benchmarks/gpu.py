@@ -42,7 +42,7 @@ def measure(name: str, counter: str | None) -> dict[str, Any]:
 
     import flows
     from flows.backend import tf
-    from flows.models.registry import presets
+    from flows.families.registry import presets
 
     found: dict[str, Any] = {}
 
@@ -72,7 +72,7 @@ def measure(name: str, counter: str | None) -> dict[str, Any]:
 
 
 def main(flags: Flags) -> None:
-    from flows.models.registry import presets
+    from flows.families.registry import presets
 
     print(f"| preset | {' | '.join(COLUMNS)} |\n|---{'|---' * len(COLUMNS)}|")
     for name in flags.presets or presets():

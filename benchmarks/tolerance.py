@@ -17,8 +17,8 @@ from scipy.special import logsumexp
 
 import flows
 from flows.data.store import open_images
+from flows.density.sums import add_draws, milestones, no_draws
 from flows.evaluation.estimate import DrawPlan
-from flows.models.sums import add_draws, milestones, no_draws
 
 DIMS = 3072
 SYNTHETIC = (

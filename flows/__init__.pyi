@@ -9,17 +9,19 @@ from .bijections.mixture import LogisticMixture
 from .bijections.partitions import Channels, Checkerboard, Merge, Squeeze, Stripes, Swap, Unsqueeze
 from .bijections.pixels import Logit, Rescale
 from .bijections.spline import Spline
+from .density.base_densities import Density, StandardLogistic, StandardNormal
+from .density.bound import build_forward
+from .density.lifts import FlowLift, GaussianLift, Lift, UniformLift
+from .density.parts import Parts
+from .density.spec import ModelSpec
 from .errors import FlowsError
 from .evaluation.run import evaluate
 from .families.common import build_coupling, build_lifts
 from .families.preset import Preset
+from .importers import import_checkpoint
 from .ingest.prepare import prepare
-from .models.bound import build_forward
-from .models.densities import Density, StandardLogistic, StandardNormal
-from .models.lifts import FlowLift, GaussianLift, Lift, UniformLift
+from .models.load import load
 from .models.model import Model
-from .models.parts import Parts
-from .models.spec import ModelSpec
 from .nn.convolutional import ConvStyle
 from .nn.gated import ContextNetwork, GatedStyle
 from .nn.layers import LayerNorm, Linear
@@ -27,8 +29,6 @@ from .nn.module import Module
 from .nn.scope import initializing
 from .nn.transformer import Attention, TransformerBlock
 from .reports.compare import compare
-from .runs.importers import import_checkpoint
-from .runs.load import load
 from .training.optimizers import Adam, Optimizer
 from .training.run import train
 from .version import __version__

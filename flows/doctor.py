@@ -11,15 +11,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from flows.backend import tf
+from flows.density.bound import draw_noise
+from flows.density.spec import ModelSettings
 from flows.distributed import launcher
 from flows.distributed.gpus import find_gpus
 from flows.distributed.group import Group
 from flows.errors import FlowsError
 from flows.families import flowpp
-from flows.models.bound import draw_noise
+from flows.families.registry import resolve_spec
 from flows.models.model import Model
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
 from flows.nn import scope
 from flows.version import __version__
 

@@ -14,7 +14,7 @@ import flows
 from flows.backend import on_gpu, tf
 from flows.distributed import Group
 from flows.errors import FlowsError
-from flows.models.registry import find_preset
+from flows.families.registry import find_preset
 
 log = logging.getLogger("flows")
 

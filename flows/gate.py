@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
-from flows.runs.layout import Run
+from flows.run_layout import Run
 
 SIGNATURE_BYTES = 2**22  # of a file's beginning, which a signature is matched against
 
 
-def _labelled(kind: str) -> str:
+def _marked(kind: str) -> str:
     """Samples look like data, so we name the kind in a .npy header's comment or a PNG's first text chunk."""
     return rf"\x93NUMPY.{{4}}[^\n]* # flowbits {kind} |\x89PNG.{{33}}tEXtflowbits\0{kind}"
 
@@ -38,10 +38,10 @@ def _checkpoint_with(text: str) -> str:
 
 # For each kind of output, a regular expression that the beginning of such a file matches.
 SIGNATURES = {
-    "images": _labelled("images"),
-    "latents": _labelled("latents"),
-    "bits": _labelled("bits"),
-    "data": _labelled("data"),
+    "images": _marked("images"),
+    "latents": _marked("latents"),
+    "bits": _marked("bits"),
+    "data": _marked("data"),
     "evaluation": _json_with("weights_hash", "num_images", "elbo_terms"),
     "per-image": r"(?=[^\n]*,non_finite_draws,)(?=[^\n]*,iw_samples)index,",
     "ood": _json_with("scores", "reference_weights_hash"),

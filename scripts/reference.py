@@ -24,7 +24,7 @@ OTHER_NAMES = [
     "flows.evaluation.latents.interpolate",
     "flows.evaluation.run.Stopped",
     "flows.evaluation.result.Evaluation",
-    "flows.models.bound.Forward",
+    "flows.density.bound.Forward",
     "flows.training.trainer.Trainer",
 ]
 

@@ -16,8 +16,8 @@ from flows.evaluation.inputs import ood_outputs, open_ood_sets, open_scored, res
 from flows.evaluation.options import EvaluationOptions, ReportOptions, ScoringOptions, WatchOptions
 from flows.gate import Output, guard
 from flows.ingest.image_files import find_images, is_image_files
+from flows.run_layout import Run
 from flows.runs.checkpoints import Checkpoint, bundled, find_checkpoint, read_checkpoint
-from flows.runs.layout import Run
 from flows.using.inputs import Scored, files_of
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Evaluate(ModelFlags):
     def _evaluate(self, group: Group, stop: StopSignals, path: Path) -> "Evaluation":
         from flows.evaluation.run import EvaluationJob
         from flows.evaluation.saved import file_in_run
-        from flows.runs.load import load_shared
+        from flows.models.load import load_shared
 
         options = self.evaluation
         model, stored = load_shared(group, path, self.weights, self.code, options.precision)
@@ -186,7 +186,7 @@ class Ood(ModelFlags):
         with job(self.cluster) as group:
             from flows.evaluation.ood import detect_with
             from flows.models.code import Code
-            from flows.runs.load import load_shared
+            from flows.models.load import load_shared
 
             if group.size > 1:  # under mpiexec nothing has checked them yet
                 group.on_chief(self.check_paths)

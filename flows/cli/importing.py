@@ -38,8 +38,8 @@ class Import:
             raise FlowsError(f"neither {self.prefix} nor {self.prefix}.index exists")
 
     def execute(self) -> int:
+        from flows.importers import import_checkpoint
         from flows.runs.checkpoints import read_checkpoint
-        from flows.runs.importers import import_checkpoint
 
         stored = read_checkpoint(import_checkpoint(**vars(self)), groups=())
         described = stored.spec.to_json()

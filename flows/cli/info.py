@@ -17,8 +17,8 @@ from flows.data.provenance import alteration, is_among, version_of
 from flows.data.store import ImageSet, has_split, open_images
 from flows.errors import FlowsError, unknown
 from flows.gate import Output, guard
+from flows.run_layout import Run
 from flows.runs.checkpoints import bundled, find_checkpoint, read_checkpoint
-from flows.runs.layout import Run
 from flows.training.settings import recipe_facts, training_facts
 from flows.using.grids import write_grid
 
@@ -125,7 +125,7 @@ def _write_grid(path: Path, sets: dict[Split, ImageSet], overwrite: bool) -> Non
     shown = images.sample(min(_GRID_IMAGES, max(1, _GRID_PIXELS // math.prod(images.shape))))
     x = shown.read(range(len(shown)))
     if images.continuous:
-        from flows.models.spaces import RealValues
+        from flows.density.spaces import RealValues
 
         x = RealValues(*shown.moments()).pictures(x)
     write_grid(path, x, kind="data")
@@ -133,8 +133,8 @@ def _write_grid(path: Path, sets: dict[Split, ImageSet], overwrite: bool) -> Non
 
 def _preset(name: str | None, arrays: ArrayOptions) -> Facts:
     """The facts of one preset, or for None the list of all."""
+    from flows.families.registry import presets, resolve_spec
     from flows.models.model import Model
-    from flows.models.registry import presets, resolve_spec
 
     if name is None:
         trained = "a trained model that comes with the package: use it as a checkpoint"

@@ -16,10 +16,10 @@ from annotated_types import Interval
 from flows.cli.model_flags import DataFlags, ModelFlags
 from flows.data.options import ArrayOptions, show_shape
 from flows.data.store import ImageSet, choose_rows
+from flows.density.spec import ModelSpec
 from flows.distributed import ClusterOptions, job
 from flows.errors import FlowsError
 from flows.ingest.image_files import find_images, is_image_files
-from flows.models.spec import ModelSpec
 from flows.runs.checkpoints import read_checkpoint
 from flows.settings import Amount, Count, Positive, Seed
 from flows.using.file_set import FileSet
@@ -48,7 +48,7 @@ class OutFlags(ModelFlags):
         return read_checkpoint(self.checkpoint, groups=()).spec
 
     def load(self) -> Any:
-        from flows.runs.load import load
+        from flows.models.load import load
 
         return load(self.checkpoint, self.weights, self.code)
 
@@ -122,7 +122,7 @@ class Sample(SamplingFlags):
 
     def execute(self) -> int:
         with job(self.cluster) as group:
-            from flows.runs.load import load_shared
+            from flows.models.load import load_shared
             from flows.using.sampling import row_per_class, write_samples
 
             model, _ = load_shared(group, self.checkpoint, self.weights, self.code)

@@ -206,12 +206,13 @@ class ImageSet:
         """Refuse labels that a model of that many classes does not have, or that mean something else."""
         if (highest := self.labels().max()) >= classes:
             raise FlowsError(
-                f"{what} images have the label {highest}, but the model has classes 0 to {classes - 1}"
+                f"{self.name}: {what} images have the label {highest}, "
+                f"but the model has classes 0 to {classes - 1}"
             )
         if trained_names and self.class_names and self.class_names != trained_names:
             raise FlowsError(
-                f"{what} images have other class names than the training images, so their labels mean "
-                "something else: prepare both from the same classes"
+                f"{self.name}: {what} images have other class names than the training images, so their "
+                "labels mean something else: prepare both from the same classes"
             )
 
     @property

@@ -18,8 +18,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from flows import seeds
+from flows.density.sums import bound
 from flows.evaluation.figures import elbo, pair_gain
-from flows.models.sums import bound
 
 CONFIDENCE = 0.95
 FIRST_SUBSET = 32

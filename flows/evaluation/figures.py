@@ -1,4 +1,4 @@
-"""From each image's running sums (`flows.models.sums`) to its scores, and from those to means.
+"""From each image's running sums (`flows.density.sums`) to its scores, and from those to means.
 
 `scale` is the number of nats in an image for each unit of its score: H W C ln 2 for bits/dim. It is one
 number, or one for each image.
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from flows.models import sums
+from flows.density import sums
 
 ROUNDING = 1e-5  # of a score: float32 results may differ by this much
 

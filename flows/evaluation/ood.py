@@ -27,9 +27,9 @@ from flows.evaluation.scoring import Scorer, score_images
 from flows.evaluation.sharing import csv_text, with_short_paths
 from flows.files import PathLike, write_json, write_text
 from flows.gate import guard
+from flows.models.load import Constructor, load_shared
 from flows.models.model import Model
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.load import Constructor, load_shared
 from flows.using.inputs import Scored, files_of
 from flows.version import __version__
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from flows.density.sums import RECORD, milestones, no_draws
 from flows.files import atomic
-from flows.models.sums import RECORD, milestones, no_draws
 
 log = logging.getLogger("flows")
 

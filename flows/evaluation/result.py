@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from tabulate import tabulate
 
+from flows.density.sums import TERMS, bound, effective_sample_size, elbo_terms
 from flows.errors import FlowsError
 from flows.evaluation.estimate import CONFIDENCE, Estimate
 from flows.evaluation.figures import elbo, mean, standard_error
@@ -17,7 +18,6 @@ from flows.evaluation.sharing import csv_text, one_line
 from flows.evaluation.units import NamedByUnit, with_unit_names, without_unit_names
 from flows.evaluation.wording import describe, remarks
 from flows.files import PathLike, write_json, write_text
-from flows.models.sums import TERMS, bound, effective_sample_size, elbo_terms
 from flows.using.file_set import FileSet
 from flows.using.inputs import Scored
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from flows.data.provenance import digest
 from flows.data.store import ImageSet
+from flows.density.sums import milestones
 from flows.distributed import ClusterOptions, Group, StopSignals, job
 from flows.errors import FlowsError
 from flows.evaluation.evaluator import Evaluator
@@ -22,11 +23,10 @@ from flows.evaluation.sharing import short_path, with_short_paths
 from flows.files import PathLike
 from flows.gate import guard
 from flows.models.code import Code, Named
+from flows.models.load import Constructor, load_shared
 from flows.models.model import Model
 from flows.models.probe import code_probe
-from flows.models.sums import milestones
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.load import Constructor, load_shared
 from flows.using.file_set import FileSet
 from flows.using.inputs import Scored, files_of, shapes_of
 from flows.version import __version__

@@ -20,7 +20,7 @@ from flows.evaluation.units import BITS, NATS, SCORE_NAMES, without_unit_names
 from flows.evaluation.wording import qualifiers
 from flows.files import PathLike
 from flows.gate import has_kind
-from flows.runs.layout import Run
+from flows.run_layout import Run
 from flows.upgrade.result import upgrade_result
 
 log = logging.getLogger("flows")

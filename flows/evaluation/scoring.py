@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flows.backend import on_gpu, workers
+from flows.density.bound import Terms
+from flows.density.sums import bound, draw_until, milestones, no_draws
 from flows.distributed import Group
 from flows.meter import Meter
-from flows.models.bound import Terms
 from flows.models.model import Model
-from flows.models.sums import bound, draw_until, milestones, no_draws
 from flows.using.inputs import Scored, shapes_of
 
 ROUND_SECONDS = 8.0

@@ -19,10 +19,10 @@ from flows.evaluation.saved import SETTINGS, read_evaluation, settings_tag
 from flows.evaluation.units import with_unit_names
 from flows.files import read_json, write_json
 from flows.gate import guard
+from flows.models.load import Constructor, load_shared
+from flows.run_layout import Run
 from flows.runs.checkpoints import Checkpoint, read_checkpoint
 from flows.runs.events import EventWriter
-from flows.runs.layout import Run
-from flows.runs.load import Constructor, load_shared
 from flows.runs.lock import is_locked
 from flows.using.inputs import Scored
 

@@ -11,9 +11,9 @@ from flows.bijections.linear import Norm, Pointwise
 from flows.bijections.mixture import LogisticMixture
 from flows.bijections.partitions import Checkerboard, Partition, Stripes, Swap
 from flows.bijections.spline import Spline
+from flows.density.lifts import FlowLift, GaussianLift, Lift, UniformLift
+from flows.density.spec import ModelSettings, ModelSpec
 from flows.errors import FlowsError
-from flows.models.lifts import FlowLift, GaussianLift, Lift, UniformLift
-from flows.models.spec import ModelSettings, ModelSpec
 from flows.nn.gated import ContextNetwork, GatedStyle
 
 IMAGENET = 1_281_149  # training images

@@ -11,10 +11,10 @@ from typing import Any
 from flows.bijections.base import Bijection, Chain
 from flows.bijections.coupling import stage
 from flows.bijections.partitions import Channels, Squeeze
+from flows.density.parts import Parts, Xla
+from flows.density.spec import ModelSpec
 from flows.families import common
 from flows.families.preset import Preset
-from flows.models.parts import Parts, Xla
-from flows.models.spec import ModelSpec
 from flows.nn.gated import GatedStyle
 from flows.nn.module import Module, Shape
 

@@ -29,11 +29,11 @@ from flows.bijections.coupling import Coupling, Elementwise
 from flows.bijections.linear import Norm, Pointwise, PointwiseLU, log_abs_det, mix_channels
 from flows.bijections.partitions import Channels, Merge, Squeeze, Swap
 from flows.bijections.pixels import Rescale
+from flows.density.parts import Parts
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
 from flows.families import common
 from flows.families.preset import Preset
-from flows.models.parts import Parts
-from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.convolutional import ConvStyle
 from flows.nn.dropout import Dropout

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flows.models.spec import ModelSettings, ModelSpec
+from flows.density.spec import ModelSettings, ModelSpec
 
 Constructor = Callable[..., Any]
 

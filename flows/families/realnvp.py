@@ -9,10 +9,10 @@ from flows.bijections.base import Bijection, Chain, CompiledChain, Parallel
 from flows.bijections.coupling import stage
 from flows.bijections.linear import Norm
 from flows.bijections.partitions import Channels, Squeeze, Swap
+from flows.density.parts import Parts
+from flows.density.spec import ModelSpec
 from flows.families import common
 from flows.families.preset import Preset
-from flows.models.parts import Parts
-from flows.models.spec import ModelSpec
 from flows.nn.convolutional import ConvStyle
 
 

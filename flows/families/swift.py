@@ -16,13 +16,13 @@ from flows.bijections.base import Bijection, Chain, Context, Parallel, Result, S
 from flows.bijections.coupling import Conditional
 from flows.bijections.linear import Norm
 from flows.bijections.partitions import Channels, Merge
+from flows.density.base_densities import StandardLogistic
+from flows.density.parts import Parts
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
 from flows.families import common
 from flows.families.preset import Preset
 from flows.families.swift_network import MAX_REACH, SKEW, NetworkSettings, PixelNetwork, SimpleNetwork
-from flows.models.densities import StandardLogistic
-from flows.models.parts import Parts
-from flows.models.spec import ModelSpec
 from flows.nn.layers import Linear
 from flows.nn.module import Shape
 from flows.nn.products import materialized

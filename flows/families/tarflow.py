@@ -14,11 +14,11 @@ from flows.bijections.base import Bijection, Chain, Context, Result, Shapes, per
 from flows.bijections.context import fold_context, folded_shape
 from flows.bijections.partitions import Reverse, Squeeze, Unsqueeze
 from flows.bijections.pixels import Rescale
+from flows.density.parts import Parts
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
 from flows.families import common
 from flows.families.preset import Preset
-from flows.models.parts import Parts
-from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.attention import check_positions
 from flows.nn.dropout import salted_keys

@@ -1,1 +1,1 @@
-"""Lifts, the bound, the model and its presets."""
+"""A model with its weights: its compiled functions, loading it, and the check of a user's own code."""

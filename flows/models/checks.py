@@ -19,14 +19,14 @@ from flows.bijections.base import Bijection, Chain, CompiledChain, Parallel
 from flows.bijections.context import fold_context
 from flows.bijections.coupling import Coupling, Elementwise
 from flows.bijections.jacobian import flat
+from flows.density.bound import Forward, build_forward, draw_noise
+from flows.density.lifts import FlowLift, Lift
+from flows.density.parts import Parts
 from flows.errors import FlowsError
 from flows.models import layer_checks
-from flows.models.bound import Forward, build_forward, draw_noise
 from flows.models.density_checks import check_density
 from flows.models.graphs import ModelGraphs
 from flows.models.layer_checks import Overflow
-from flows.models.lifts import FlowLift, Lift
-from flows.models.parts import Parts
 from flows.models.probe import probe_inputs
 from flows.nn import scope
 from flows.nn.layout import bind, randomize

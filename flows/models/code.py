@@ -13,9 +13,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from flows.density.spec import ModelSettings, ModelSpec
 from flows.errors import FlowsError, unknown
-from flows.models.registry import Preset, find_preset, presets, resolve_spec
-from flows.models.spec import ModelSettings, ModelSpec
+from flows.families.registry import Preset, find_preset, presets, resolve_spec
 from flows.settings import convert, find_function, flag, function_name
 
 Named = str | Callable[..., Any] | None

@@ -8,7 +8,7 @@ import numpy as np
 
 from flows import seeds
 from flows.backend import tf
-from flows.models.bound import training_noise
+from flows.density.bound import training_noise
 from flows.models.graphs import ModelGraphs
 from flows.nn import scope
 

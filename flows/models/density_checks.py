@@ -12,8 +12,8 @@ import numpy as np
 
 from flows.backend import tf
 from flows.bijections.base import check_logdet_shape
+from flows.density.parts import Parts
 from flows.models.layer_checks import LENIENT, Overflow, mismatch
-from flows.models.parts import Parts
 from flows.nn.module import Fault
 
 log = logging.getLogger("flows")

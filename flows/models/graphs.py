@@ -10,15 +10,15 @@ import numpy as np
 from flows import backend
 from flows.backend import tf
 from flows.data.options import Shape, show_shape
+from flows.density.bound import Forward, build_forward, build_inverse, log_density
+from flows.density.conditions import conditioning_of
+from flows.density.parts import Parts
+from flows.density.spaces import space_of
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError, unknown
+from flows.families.registry import MAX_DIMS
 from flows.models.batching import Graph
-from flows.models.bound import Forward, build_forward, build_inverse, log_density
 from flows.models.code import Code, Named
-from flows.models.conditions import conditioning_of
-from flows.models.parts import Parts
-from flows.models.registry import MAX_DIMS
-from flows.models.spaces import space_of
-from flows.models.spec import ModelSpec
 from flows.nn import scope
 from flows.nn.layout import Layout, bind
 from flows.settings import flag

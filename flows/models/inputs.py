@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from flows.data.options import PixelRange
+from flows.density.spaces import Space
 from flows.errors import FlowsError
 from flows.ingest.image_files import find_images, read_image
-from flows.models.spaces import Space
 
 VALUES_AT_ONCE = 2**24  # of neighbours in a list that have the same size
 

@@ -15,8 +15,8 @@ from flows.backend import tf
 from flows.bijections.base import Bijection, Context, Value, check_logdet_shape
 from flows.bijections.coupling import Elementwise
 from flows.bijections.jacobian import Map, flat, image, jacobian
-from flows.models.densities import StandardNormal
-from flows.models.lifts import Lift
+from flows.density.base_densities import StandardNormal
+from flows.density.lifts import Lift
 from flows.nn.module import Fault
 
 

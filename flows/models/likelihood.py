@@ -8,12 +8,12 @@ import numpy as np
 
 from flows import backend
 from flows.backend import tf
+from flows.density import sums
+from flows.density.bound import Terms, check_noise, draw_noise
+from flows.density.lifts import UniformLift
+from flows.density.spaces import PixelLevels
 from flows.errors import FlowsError
-from flows.models import sums
 from flows.models.batching import Graph
-from flows.models.bound import Terms, check_noise, draw_noise
-from flows.models.lifts import UniformLift
-from flows.models.spaces import PixelLevels
 from flows.models.weights import WeightedGraphs
 
 IMAGES_AT_ONCE = 64  # whose dequantizer contexts are held in memory together

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from flows.data.options import PixelRange
+from flows.density.conditions import Images
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
 from flows.files import PathLike
 from flows.gate import Output, guard
 from flows.models.checks import check_model
 from flows.models.code import Code, Named
-from flows.models.conditions import Images
 from flows.models.inputs import is_one_array, read_batches
 from flows.models.likelihood import Likelihood
 from flows.models.probe import probe
 from flows.models.sampling import Sampling
-from flows.models.spec import ModelSpec
+from flows.run_layout import Run
 from flows.runs.checkpoints import Checkpoint, write_checkpoint
-from flows.runs.layout import Run
 from flows.settings import Amount, Count, convert
 
 SIZES_KEPT = 4  # models for other sizes, with their compiled code

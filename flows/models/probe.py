@@ -7,7 +7,7 @@ import numpy as np
 
 from flows import backend, seeds
 from flows.backend import tf
-from flows.models.bound import build_forward, draw_noise
+from flows.density.bound import build_forward, draw_noise
 from flows.models.graphs import ModelGraphs
 from flows.nn.layout import bind
 

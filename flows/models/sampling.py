@@ -9,10 +9,10 @@ import numpy as np
 
 from flows import backend, seeds
 from flows.backend import tf
+from flows.density.bound import draw_noise
+from flows.density.lifts import UniformLift
 from flows.errors import FlowsError
 from flows.models.batching import Graph, fitting, map_rows
-from flows.models.bound import draw_noise
-from flows.models.lifts import UniformLift
 from flows.models.weights import WeightedGraphs
 from flows.settings import Amount, convert
 

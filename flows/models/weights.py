@@ -10,9 +10,9 @@ import numpy as np
 
 from flows import backend, seeds
 from flows.backend import tf
+from flows.density.bound import build_forward
 from flows.errors import FlowsError
 from flows.models.batching import fitting, map_rows
-from flows.models.bound import build_forward
 from flows.models.debugging import first_non_finite, why_not_finite
 from flows.models.graphs import ModelGraphs
 from flows.nn import scope

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from flows.errors import FlowsError
 from flows.evaluation.units import SCORE_NAMES
-from flows.runs.layout import Run
+from flows.run_layout import Run
 
 MAX_POINTS = 2000
 _MAKER = "flows compare"

@@ -16,7 +16,7 @@ from flows.reports import charts
 from flows.reports.groups import ScoredRun, group_by_settings
 from flows.reports.rows import table_notes, table_rows, table_warnings
 from flows.reports.tables import FORMATS, Table
-from flows.runs.layout import Run
+from flows.run_layout import Run
 from flows.training.state import TrainResult
 
 log = logging.getLogger("flows")

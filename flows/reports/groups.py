@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from flows.density.spec import FITTED_TO_DATA
 from flows.errors import FlowsError
 from flows.evaluation.saved import SavedEvaluation
 from flows.evaluation.sharing import with_short_paths
 from flows.files import read_json
-from flows.models.spec import FITTED_TO_DATA
-from flows.runs.layout import Run
+from flows.run_layout import Run
 from flows.training.settings import weight_settings
 from flows.upgrade.run import upgrade_config
 

@@ -18,6 +18,7 @@ import numpy as np
 from flows.data.options import ArrayOptions
 from flows.data.provenance import image_hash
 from flows.data.store import ImageSet
+from flows.density.spaces import Space, space_of
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.evaluation.inputs import open_scored
@@ -28,14 +29,13 @@ from flows.evaluation.sharing import with_short_paths
 from flows.evaluation.wording import describe, remarks
 from flows.files import write_text
 from flows.models.code import Code, is_builtin
+from flows.models.load import load
 from flows.models.model import Model
-from flows.models.spaces import Space, space_of
 from flows.reports import charts
 from flows.reports.groups import flattened
 from flows.reports.sources import report_sources
+from flows.run_layout import Run
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.layout import Run
-from flows.runs.load import load
 from flows.training.datasets import held_out_images
 from flows.using.file_set import FileSet
 from flows.using.grids import encode_png, make_grid

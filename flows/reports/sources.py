@@ -6,8 +6,8 @@ from flows.errors import FlowsError
 from flows.evaluation.options import ReportOptions
 from flows.evaluation.saved import SavedEvaluation, read_evaluation, results_in
 from flows.gate import Output, guard
+from flows.run_layout import Run
 from flows.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
-from flows.runs.layout import Run
 
 
 def report_sources(folder: Path, options: ReportOptions) -> tuple[Path, SavedEvaluation | None, Checkpoint]:

@@ -1,1 +1,1 @@
-"""All that knows a run folder or a checkpoint file."""
+"""What a run writes into its folder: checkpoint files, logs, image hashes, the lock and the mirror."""

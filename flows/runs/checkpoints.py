@@ -19,10 +19,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
 from flows.files import PathLike, atomic
-from flows.models.spec import ModelSpec
-from flows.runs.layout import Run, step_of, steps_in
+from flows.run_layout import Run, step_of, steps_in
 from flows.upgrade.checkpoint import upgrade_checkpoint
 from flows.version import __version__
 

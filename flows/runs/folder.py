@@ -15,8 +15,8 @@ from typing import TypeVar
 
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike, read_json, write_json, write_text
+from flows.run_layout import Record, Run, step_of, steps_in
 from flows.runs.checkpoints import Checkpoint, DamagedCheckpoint, config_in, read_checkpoint, save_checkpoint
-from flows.runs.layout import Record, Run, step_of, steps_in
 from flows.runs.lock import FolderLock
 from flows.runs.mirror import Mirror
 from flows.runs.transcript import Transcript

@@ -18,7 +18,7 @@ from typing import Self
 
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
-from flows.runs.layout import Run
+from flows.run_layout import Run
 
 log = logging.getLogger("flows")
 

@@ -14,9 +14,9 @@ import tyro
 from annotated_types import Interval
 
 from flows.data.options import ArrayOptions
+from flows.density.spec import ModelSettings
 from flows.distributed import ClusterOptions
 from flows.evaluation.options import MAX_IW_SAMPLES
-from flows.models.spec import ModelSettings
 from flows.settings import Amount, Checked, Count, Positive, Seed
 
 

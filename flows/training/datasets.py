@@ -14,8 +14,8 @@ from flows.data.store import ImageSet, has_split, open_images
 from flows.distributed import Group
 from flows.errors import FlowsError
 from flows.files import PathLike, read_json
+from flows.run_layout import Record, Run
 from flows.runs.hashes import reuse_hashes, trained_on, validated_on
-from flows.runs.layout import Record, Run
 from flows.settings import flag
 from flows.training.config import TrainConfig
 from flows.training.settings import Settings, arrays_in, checked, grouped, in_groups

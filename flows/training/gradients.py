@@ -13,9 +13,9 @@ import numpy as np
 from flows import backend, seeds
 from flows.backend import tf
 from flows.cache import is_program
+from flows.density.bound import Forward, Terms, training_noise
 from flows.errors import FlowsError
 from flows.models.batching import Graph, fitting, micro_batches
-from flows.models.bound import Forward, Terms, training_noise
 from flows.models.graphs import ModelGraphs
 from flows.nn import scope
 from flows.nn.dropout import Dropout

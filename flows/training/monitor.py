@@ -16,9 +16,9 @@ from flows.distributed import Group
 from flows.errors import FlowsError
 from flows.meter import Meter
 from flows.models.model import Model
+from flows.run_layout import Record, without_paths
 from flows.runs.events import EventWriter
 from flows.runs.folder import RunFolder
-from flows.runs.layout import Record, without_paths
 from flows.runs.transcript import Transcript
 from flows.training.config import TrainConfig
 from flows.training.state import State

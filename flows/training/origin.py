@@ -10,10 +10,10 @@ import numpy as np
 
 from flows.backend import tf
 from flows.errors import FlowsError
+from flows.models.load import pack_group, require_unedited
 from flows.models.model import Model
+from flows.run_layout import HIDDEN_PATH, Record
 from flows.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
-from flows.runs.layout import HIDDEN_PATH, Record
-from flows.runs.load import pack_group, require_unedited
 from flows.training.batches import TrainingExamples
 from flows.training.config import OriginOptions, TrainConfig
 from flows.training.optimizer_step import WEIGHTS, Updater, select

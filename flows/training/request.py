@@ -13,8 +13,8 @@ from flows.distributed.launcher import find_launch
 from flows.errors import FlowsError, file_errors, unknown
 from flows.files import PathLike
 from flows.gate import guard_folder
+from flows.run_layout import Run
 from flows.runs.checkpoints import bundled
-from flows.runs.layout import Run
 from flows.settings import convert, flag
 from flows.training.settings import (
     DATA,

@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from flows.data.arrays import DataChanged
+from flows.density.spec import FITTED_TO_DATA
 from flows.errors import FlowsError
+from flows.models.load import pack_group, require_unedited
 from flows.models.model import Model
 from flows.models.probe import disagreement
-from flows.models.spec import FITTED_TO_DATA
+from flows.run_layout import Record
 from flows.runs.checkpoints import read_checkpoint
 from flows.runs.folder import RunFolder
 from flows.runs.hashes import changed_rows
-from flows.runs.layout import Record
-from flows.runs.load import pack_group, require_unedited
 from flows.settings import flag
 from flows.training.config import Policy
 from flows.training.datasets import SPLIT_NAMES, Datasets

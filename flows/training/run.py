@@ -16,12 +16,12 @@ from flows.errors import FlowsError
 from flows.evaluation.options import EvaluationOptions
 from flows.evaluation.result import Evaluation
 from flows.evaluation.run import evaluate_run
+from flows.families.registry import find_preset
 from flows.files import PathLike
-from flows.models.registry import find_preset
+from flows.models.load import load_shared
+from flows.run_layout import Record
 from flows.runs.folder import RunFolder
 from flows.runs.hashes import save_hashes
-from flows.runs.layout import Record
-from flows.runs.load import load_shared
 from flows.runs.transcript import Transcript, transcript
 from flows.settings import find_function
 from flows.training.dry_run import forecast

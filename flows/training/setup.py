@@ -9,16 +9,16 @@ import numpy as np
 from flows import backend
 from flows.backend import tf
 from flows.data.options import show_shape
+from flows.density.spec import ModelSpec, fit_spec
 from flows.distributed import Group
 from flows.errors import FlowsError
+from flows.families.registry import find_preset, presets
 from flows.models.code import Code
 from flows.models.model import Model
-from flows.models.registry import find_preset, presets
-from flows.models.spec import ModelSpec, fit_spec
+from flows.run_layout import Record
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.folder import RunFolder
 from flows.runs.hashes import trained_on
-from flows.runs.layout import Record
 from flows.training import resume
 from flows.training.batches import TrainingExamples
 from flows.training.config import Policy, TrainConfig

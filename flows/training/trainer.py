@@ -22,16 +22,16 @@ from flows.data.audit import content_warnings
 from flows.data.examples import Examples
 from flows.data.provenance import digest
 from flows.data.store import ImageSet
+from flows.density.bound import Terms
+from flows.density.sums import TERMS
 from flows.distributed import Group, StopSignals
 from flows.errors import FlowsError
 from flows.evaluation.scoring import score_images
-from flows.models.bound import Terms
 from flows.models.model import Model
 from flows.models.probe import probe
-from flows.models.sums import TERMS
+from flows.run_layout import step_of, without_paths
 from flows.runs.checkpoints import Checkpoint
 from flows.runs.folder import RunFolder
-from flows.runs.layout import step_of, without_paths
 from flows.runs.transcript import Transcript
 from flows.settings import find_function
 from flows.training import origin, resume

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flows.runs.layout import without_paths
+from flows.run_layout import without_paths
 from flows.upgrade.identity import upgrade_identity
 from flows.upgrade.run import upgrade_config
 

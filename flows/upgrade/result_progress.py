@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from flows.data.store import ImageSet
+from flows.density.sums import no_draws
 from flows.evaluation.progress import DAMAGE, PATTERN, Progress, read_arrays
-from flows.models.sums import no_draws
 from flows.using.inputs import Scored
 
 

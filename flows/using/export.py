@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from flows.backend import tf
+from flows.density.base_densities import StandardLogistic, StandardNormal
+from flows.density.spaces import PixelLevels
 from flows.errors import FlowsError
 from flows.files import write_json
-from flows.models.densities import StandardLogistic, StandardNormal
 from flows.models.model import Model
 from flows.models.probe import probe_inputs
-from flows.models.spaces import PixelLevels
 from flows.using.outputs import EXPORT_DESCRIPTION, atomic_folder, check_export
 from flows.version import __version__
 

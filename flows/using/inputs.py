@@ -10,9 +10,9 @@ from flows.data.arrays import map_array, read_header
 from flows.data.options import ArrayOptions, Split
 from flows.data.readers import open_condition
 from flows.data.store import ImageSet, open_images
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError, file_errors
 from flows.files import PathLike
-from flows.models.spec import ModelSpec
 from flows.settings import convert
 from flows.using.file_set import FileSet
 

@@ -17,7 +17,7 @@ from flows.gate import Output, guard, guard_folder, has_kind
 from flows.using.grids import PNG_CHANNELS, encode_png, visible, write_grid
 
 if TYPE_CHECKING:
-    from flows.models.spaces import Space
+    from flows.density.spaces import Space
 
 MAX_GRID_PIXELS = 2**26
 EXPORT_DESCRIPTION = "assets.extra/flowbits.json"

@@ -5,9 +5,9 @@ from scipy.special import expit, logit, softmax
 import flows
 from flows import LogisticMixture, Model, Norm
 from flows.backend import tf
-from flows.models.bound import training_noise
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
+from flows.density.bound import training_noise
+from flows.density.spec import ModelSettings
+from flows.families.registry import resolve_spec
 from flows.nn import scope
 from flows.nn.layout import bind, randomize
 from tests.helpers import smooth_images

@@ -7,11 +7,11 @@ import flows as f
 from flows.backend import tf
 from flows.bijections.coupling import Conditional
 from flows.bijections.partitions import Reverse
+from flows.density.spec import ModelSettings
+from flows.families.registry import find_preset, resolve_spec
 from flows.families.swift import PixelAutoregressive
 from flows.families.swift_network import NetworkSettings
 from flows.families.tarflow import TransformerAffine
-from flows.models.registry import find_preset, resolve_spec
-from flows.models.spec import ModelSettings
 from flows.testing import check_bijection
 
 IMAGE, PAIR = (4, 6, 3), [(4, 2, 2), (4, 2, 3)]

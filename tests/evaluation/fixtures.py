@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from flows.density.spec import ModelSettings
+from flows.families.registry import resolve_spec
 from flows.models.model import Model
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
 from flows.runs.checkpoints import Checkpoint, save_checkpoint
 from tests.evaluation.toys import noise_images, save_bell
 from tests.helpers import smooth_images

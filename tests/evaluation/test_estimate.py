@@ -5,10 +5,10 @@ import pytest
 from scipy.special import logsumexp
 
 from benchmarks.tolerance import coverage, synthetic
+from flows.density.bound import Terms
+from flows.density.sums import add_draws, no_draws
 from flows.evaluation.figures import pair_gain
 from flows.evaluation.run import evaluate
-from flows.models.bound import Terms
-from flows.models.sums import add_draws, no_draws
 from flows.reports.compare import compare
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
 

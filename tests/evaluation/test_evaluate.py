@@ -10,9 +10,9 @@ from flows.data.provenance import declared_identity
 from flows.data.store import ImageSet
 from flows.evaluation.run import evaluate
 from flows.files import write_json
+from flows.models.load import load
+from flows.run_layout import Run
 from flows.runs.hashes import save_hashes
-from flows.runs.layout import Run
-from flows.runs.load import load
 from tests.evaluation.toys import BELL, Scale, flows, noise_images, read_json, save_bell, true_bpd
 
 OWN = dict(flow_constructor=BELL, check=False)

@@ -7,7 +7,7 @@ import pytest
 
 from flows.evaluation.run import Stopped, evaluate
 from flows.meter import Meter
-from flows.runs.load import load
+from flows.models.load import load
 from tests.evaluation.toys import BELL, ROOT, noise_images, read_json, save_bell
 from tests.helpers import command, run
 

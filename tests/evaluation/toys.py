@@ -10,9 +10,9 @@ from flows.backend import tf
 from flows.bijections.base import Bijection, per_image
 from flows.bijections.pixels import Rescale
 from flows.cli.main import main
-from flows.models.densities import StandardLogistic
-from flows.models.parts import Parts
-from flows.models.spec import ModelSpec
+from flows.density.base_densities import StandardLogistic
+from flows.density.parts import Parts
+from flows.density.spec import ModelSpec
 from flows.nn.module import constant
 from flows.runs.checkpoints import Checkpoint, save_checkpoint
 

@@ -6,10 +6,10 @@ import pytest
 import flows
 from flows.backend import tf
 from flows.bijections.partitions import Reverse
+from flows.density.spec import ModelSettings
 from flows.families import swift
 from flows.families.tarflow import TransformerAffine
 from flows.models.code import Code
-from flows.models.spec import ModelSettings
 from flows.nn.layout import bind
 from flows.testing import check_bijection
 

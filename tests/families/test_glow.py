@@ -5,10 +5,10 @@ import pytest
 
 import flows
 from flows.backend import tf
+from flows.density.spec import ModelSettings
 from flows.families import glow
+from flows.importers import import_checkpoint
 from flows.models.code import Code
-from flows.models.spec import ModelSettings
-from flows.runs.importers import import_checkpoint
 from flows.testing import check_bijection
 
 

@@ -8,10 +8,10 @@ import pytest
 
 import flows
 from flows.backend import tf
+from flows.density.spec import ModelSettings
 from flows.families import jet
+from flows.importers.jet import CHANNEL_MASKS, PATCH_MASKS
 from flows.models.code import Code
-from flows.models.spec import ModelSettings
-from flows.runs.importers.jet import CHANNEL_MASKS, PATCH_MASKS
 from flows.testing import check_bijection
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import flows
+from flows.density.spec import ModelSettings
 from flows.models.code import Code
-from flows.models.spec import ModelSettings
 from tests.helpers import smooth_images
 
 FOLDER = Path(__file__).parents[1] / "stored" / "parity"

@@ -5,12 +5,12 @@ import pytest
 
 import flows
 from flows.backend import tf
+from flows.density.spec import ModelSettings
 from flows.families.tarflow import TransformerAffine
+from flows.importers import import_checkpoint
 from flows.models.code import Code
-from flows.models.spec import ModelSettings
 from flows.nn import scope
 from flows.nn.layout import bind
-from flows.runs.importers import import_checkpoint
 from flows.testing import check_bijection
 
 

@@ -12,9 +12,9 @@ import pytest
 
 from flows import Model, backend, cache
 from flows.backend import tf
+from flows.density.spec import ModelSettings
+from flows.families.registry import resolve_spec
 from flows.models.batching import Graph
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
 from flows.nn.reuse import compiled
 from flows.training.gradients import Gradients
 

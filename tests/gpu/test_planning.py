@@ -7,9 +7,9 @@ import pytest
 
 import flows
 from flows.backend import tf
+from flows.density.spec import ModelSettings
+from flows.families.registry import resolve_spec
 from flows.models.batching import Graph, fitting
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
 from flows.nn.reuse import compiled
 from flows.training.gradients import GPU_SHARE, Gradients
 

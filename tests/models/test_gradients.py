@@ -7,9 +7,9 @@ import pytest
 
 from flows import FlowsError, Model
 from flows.backend import tf
-from flows.models.bound import training_noise
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
+from flows.density.bound import training_noise
+from flows.density.spec import ModelSettings
+from flows.families.registry import resolve_spec
 from flows.nn import scope
 from flows.training.gradients import Gradients
 from tests.helpers import smooth_images

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from flows import FlowsError, Model
+from flows.density.spec import ModelSettings
 from flows.families import swift
 from flows.models import likelihood
 from flows.models.code import Code
-from flows.models.spec import ModelSettings
 from tests.helpers import smooth_images
 
 IMAGES = [smooth_images(1, (*size, 3), seed)[0] for seed, size in enumerate([(6, 4), (4, 4), (4, 4), (6, 4)])]

@@ -9,8 +9,8 @@ from scipy import stats
 import flows
 from flows import FlowsError, Model
 from flows.backend import tf
+from flows.density.spec import ModelSettings
 from flows.models.code import Code
-from flows.models.spec import ModelSettings
 from tests.helpers import smooth_images
 
 

@@ -11,9 +11,9 @@ import flows
 from examples.study import FasterTails, Tails
 from flows import FlowsError, Model
 from flows.backend import tf
+from flows.density.spec import ModelSettings, ModelSpec
 from flows.models.code import Code
 from flows.models.probe import disagreement, probe
-from flows.models.spec import ModelSettings, ModelSpec
 from flows.nn import scope
 from tests.helpers import smooth_images
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 from flows.data.store import ImageSet
 from flows.reports.charts import curves_of
+from flows.run_layout import Run
 from flows.runs.hashes import trained_on
-from flows.runs.layout import Run
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell
 
 MARKUP = '<img src=x onerror=alert(1)><script>"é&amp;{{7*7}}'

@@ -13,7 +13,7 @@ from PIL import Image
 from flows import FlowsError, Model, ModelSpec, evaluate
 from flows.files import write_json
 from flows.reports.compare import compare
-from flows.runs.layout import Run
+from flows.run_layout import Run
 from tests.evaluation.toys import BELL, SHAPE, bell, edited_bell, flows, noise_images, read_json
 
 RELEASED = Path(__file__).parents[1] / "stored" / "format-1-result" / "result.json"

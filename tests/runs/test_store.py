@@ -9,10 +9,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import flows
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
+from flows.families.registry import resolve_spec
+from flows.models.load import load
 from flows.models.model import Model
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSpec
+from flows.run_layout import Run
 from flows.runs import checkpoints as store
 from flows.runs.checkpoints import (
     Checkpoint,
@@ -21,8 +23,6 @@ from flows.runs.checkpoints import (
     read_checkpoint,
     save_checkpoint,
 )
-from flows.runs.layout import Run
-from flows.runs.load import load
 from tests.helpers import smooth_images
 
 SPEC = resolve_spec("flowpp-tiny", (4, 4, 3))

@@ -6,11 +6,11 @@ import pytest
 import flows
 from flows.backend import tf
 from flows.cli.main import main
+from flows.density.spec import ModelSettings
+from flows.families.registry import presets, resolve_spec
+from flows.importers.flowpp import SUFFIXES, variable_names
 from flows.models.graphs import ModelGraphs
-from flows.models.registry import presets, resolve_spec
-from flows.models.spec import ModelSettings
 from flows.runs.checkpoints import read_checkpoint
-from flows.runs.importers.flowpp import SUFFIXES, variable_names
 
 PUBLISHED = [
     name for name, preset in presets().items() if preset.shape and name.startswith(("flowpp", "vflow"))

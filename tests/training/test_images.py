@@ -9,8 +9,8 @@ import pytest
 
 from flows.data.arrays import DataChanged
 from flows.errors import FlowsError
+from flows.models.load import load
 from flows.runs.checkpoints import read_checkpoint
-from flows.runs.load import load
 from tests.helpers import smooth_images
 from tests.training import toys
 from tests.training.toys import metrics, status, steps_saved, stored_bytes

@@ -11,8 +11,8 @@ import pytest
 
 from flows.backend import tf
 from flows.errors import FlowsError
+from flows.run_layout import Run
 from flows.runs.checkpoints import read_checkpoint
-from flows.runs.layout import Run
 from flows.training.gradients import Gradients
 from flows.training.run import train
 from tests.training.toys import (

@@ -12,8 +12,8 @@ import flows
 from flows.cli.main import main
 from flows.data.store import open_images
 from flows.errors import FlowsError
+from flows.models.load import load
 from flows.runs.checkpoints import read_checkpoint
-from flows.runs.load import load
 from flows.runs.lock import FolderLock
 from tests.helpers import smooth_images
 from tests.training import toys

@@ -1,7 +1,7 @@
 import pytest
 
 from flows.errors import FlowsError
-from flows.models.registry import presets
+from flows.families.registry import presets
 from flows.training.config import ScheduleOptions
 from flows.training.schedules import Schedule
 from flows.training.settings import configure

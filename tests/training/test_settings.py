@@ -10,7 +10,7 @@ import pytest
 from flows import Preset
 from flows.cli.main import main
 from flows.errors import FlowsError
-from flows.models.registry import presets
+from flows.families.registry import presets
 from flows.runs.checkpoints import read_checkpoint
 from flows.training.config import TrainConfig
 from flows.training.run import train

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from flows.backend import tf
-from flows.runs.load import load
+from flows.models.load import load
 from tests.evaluation.toys import BELL, ROOT, flows, noise_images, save_bell, true_bpd
 
 WITHOUT_THE_PACKAGE = """

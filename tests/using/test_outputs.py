@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flows.runs.layout import Run
+from flows.run_layout import Run
 from flows.using.grids import write_grid
 from tests.evaluation.toys import BELL, flows, noise_images, save_bell
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from flows import FlowsError, Model, load, train
 from flows.data.store import choose_rows
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
+from flows.density.spec import ModelSettings
+from flows.families.registry import resolve_spec
 from tests.evaluation.toys import BELL, flows, noise_images, read_json, save_bell, true_bpd
 
 EVERY = 255 * np.array(list(itertools.product([0, 1], repeat=6)), np.uint8).reshape(64, 3, 2, 1)

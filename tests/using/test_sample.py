@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from flows.density.spaces import PixelLevels
 from flows.distributed import Group
 from flows.errors import FlowsError
-from flows.models.spaces import PixelLevels
-from flows.runs.load import load
+from flows.models.load import load
 from flows.using.grids import write_grid
 from flows.using.outputs import check_images, write_images
 from flows.using.sampling import write_samples

@@ -15,9 +15,9 @@ from flows.bijections.base import Bijection, Context, Result, check_logdet_shape
 from flows.bijections.pixels import Logit, Rescale
 from flows.data.options import ArrayOptions, PixelRange
 from flows.data.store import ImageSet
+from flows.density.lifts import Lift
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
-from flows.models.lifts import Lift
-from flows.models.spec import ModelSpec
 
 
 class Entered(NamedTuple):

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flows.errors import FlowsError, file_errors
+from flows.importers.variables import Variables, damaged
 from flows.ingest.unpickle import Unpickler
-from flows.runs.importers.variables import Variables, damaged
 
 MAX_PICKLE_BYTES = 1 << 25  # the published model's has about 0.2 MB
 MAX_STORAGE_BYTES = 1 << 33

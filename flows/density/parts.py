@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from flows.backend import tf
 from flows.bijections.base import Bijection, Shapes, Value
+from flows.density.base_densities import Density, StandardNormal
+from flows.density.lifts import GaussianLift, Lift, UniformLift
+from flows.density.spaces import Space
 from flows.errors import FlowsError
-from flows.models.densities import Density, StandardNormal
-from flows.models.lifts import GaussianLift, Lift, UniformLift
-from flows.models.spaces import Space
 from flows.nn.module import Module, Shape
 from flows.settings import convert
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from flows.density.spec import ModelSettings, ModelSpec
 from flows.errors import FlowsError, unknown
 from flows.families import flowpp, glow, jet, realnvp, swift, tarflow
 from flows.families.preset import Constructor, Preset
-from flows.models.spec import ModelSettings, ModelSpec
 from flows.settings import find_function, flag
 
 MAX_DIMS = 2**24  # values per image: 2048 × 2048 × 4

@@ -12,7 +12,7 @@ from flows.backend import tf
 from flows.bijections.base import Bijection, Context, per_image, sum_per_image
 from flows.bijections.coupling import Conditioner
 from flows.bijections.numerics import log_sigmoid_slope
-from flows.models.densities import StandardNormal
+from flows.density.base_densities import StandardNormal
 from flows.nn.module import Module, Shape
 
 

@@ -8,8 +8,8 @@ from scipy.stats import norm
 
 import flows as f
 from flows.backend import tf
-from flows.models.registry import resolve_spec
-from flows.models.spec import ModelSettings
+from flows.density.spec import ModelSettings
+from flows.families.registry import resolve_spec
 from flows.training.gradients import Gradients
 
 

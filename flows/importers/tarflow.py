@@ -6,14 +6,14 @@ import re
 
 import numpy as np
 
+from flows.density.spec import ModelSettings, ModelSpec
 from flows.errors import FlowsError
 from flows.families.tarflow import HEAD_WIDTH
+from flows.importers.variables import Hints, Variables
 from flows.models.code import Code
 from flows.models.graphs import ModelGraphs
-from flows.models.spec import ModelSettings, ModelSpec
 from flows.nn.module import Shape
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.importers.variables import Hints, Variables
 
 TELLTALE_NAME = r"^blocks\.\d+\.(pos_embed|proj_in)"
 

@@ -19,11 +19,11 @@ import numpy as np
 from flows import seeds
 from flows.backend import tf
 from flows.bijections.base import Bijection, Context, Value, check_logdet_shape, per_image
+from flows.density.base_densities import Density
+from flows.density.lifts import Lift
+from flows.density.parts import Parts
+from flows.density.spaces import NoisyPixels, PixelLevels, Space
 from flows.errors import FlowsError
-from flows.models.densities import Density
-from flows.models.lifts import Lift
-from flows.models.parts import Parts
-from flows.models.spaces import NoisyPixels, PixelLevels, Space
 from flows.nn import scope
 from flows.nn.layout import randomize
 from flows.nn.module import Shape, naming_faults

@@ -7,12 +7,12 @@ import re
 import numpy as np
 
 from flows.bijections.coupling import Coupling
+from flows.density.spec import ModelSettings, ModelSpec
 from flows.errors import FlowsError
+from flows.families.registry import presets, resolve_spec
+from flows.importers.variables import Hints, Variables
 from flows.models.graphs import ModelGraphs
-from flows.models.registry import presets, resolve_spec
-from flows.models.spec import ModelSettings, ModelSpec
 from flows.runs.checkpoints import Checkpoint
-from flows.runs.importers.variables import Hints, Variables
 
 TELLTALE_NAME = r"^MixLogisticAttnCoupling(_\d+)?/"
 SUFFIXES = {"raw": "", "ema": "/ExponentialMovingAverage", "optimizer/m": "/Adam", "optimizer/v": "/Adam_1"}

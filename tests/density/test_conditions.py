@@ -9,9 +9,9 @@ from flows import FlowsError, Model, ModelSpec
 from flows.backend import tf
 from flows.bijections.base import per_image
 from flows.data.store import ImageSet
+from flows.density.conditions import conditioning_of
+from flows.density.spec import fit_spec
 from flows.models.code import Code
-from flows.models.conditions import conditioning_of
-from flows.models.spec import fit_spec
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((6, 4, 4, 1))

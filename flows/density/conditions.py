@@ -11,8 +11,8 @@ import numpy as np
 from flows.backend import tf
 from flows.bijections.base import Context
 from flows.data.examples import NO_LABEL
+from flows.density.spec import ModelSpec
 from flows.errors import FlowsError
-from flows.models.spec import ModelSpec
 from flows.nn.module import Shape
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 from scipy.special import logsumexp
 
-from flows.models.bound import Terms
-from flows.models.sums import add_draws, bound, effective_sample_size, elbo_terms, milestones, no_draws
+from flows.density.bound import Terms
+from flows.density.sums import add_draws, bound, effective_sample_size, elbo_terms, milestones, no_draws
 
 
 def test_records_follow_the_formulas_however_the_draws_are_cut():

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from flows.models.bound import Terms
+    from flows.density.bound import Terms
 
 TERMS = ("dequantization", "augmentation", "flow")
 BIT = math.log(2)  # in nats
