@@ -69,6 +69,7 @@ with _silenced(), _without_keras(), without_garbage_collection():
     from tensorflow.compiler.jit.ops.xla_ops import xla_launch as xla_launch
     from tensorflow.compiler.tf2xla.python import xla as xla
     from tensorflow.compiler.xla.service.hlo_pb2 import HloProto as HloProto
+    from tensorflow.compiler.xla.xla_data_pb2 import DotDimensionNumbers as DotDimensionNumbers
     from tensorflow.python.client import pywrap_tf_session
     from tensorflow.python.eager.context import context
     from tensorflow.python.framework.config import is_op_determinism_enabled

@@ -7,7 +7,7 @@ explicitly. Each function begins with its plain form, which a GPU always takes.
 from collections.abc import Callable
 from typing import Any
 
-from flows.backend import on_gpu, tf, uses_tf32, xla
+from flows.backend import DotDimensionNumbers, on_gpu, tf, uses_tf32, xla
 from flows.nn import scope
 
 Product = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
@@ -61,13 +61,38 @@ def transposed(x: tf.Tensor) -> tf.Tensor:
 
 def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """a b, for two matrices."""
-    multiply = narrowed(tf.matmul)
     if not compiling():
-        return multiply(a, b)
+        return narrowed(tf.matmul)(a, b)
+    if dtype := scope.current().network_dtype:
+        return _narrow_matmul(a, b, dtype)
 
     @tf.custom_gradient
     def function(a: tf.Tensor, b: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        return multiply(a, b), lambda up: (multiply(up, tf.transpose(b)), multiply(transposed(a), up))
+        return tf.matmul(a, b), lambda up: (tf.matmul(up, tf.transpose(b)), tf.matmul(transposed(a), up))
+
+    return function(a, b)
+
+
+def _narrow_matmul(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """a b with factors in `dtype` and sums in float32, which is what a CPU's matrix unit (AMX) computes."""
+
+    def rounded(x: tf.Tensor) -> tf.Tensor:
+        """Stored flat, which fixes it in row order. XLA multiplies any other order in float32."""
+        return tf.reshape(_barrier(tf.reshape(tf.cast(x, dtype), [-1])), tf.shape(x))
+
+    def product(left: tf.Tensor, right: tf.Tensor, right_axis: int) -> tf.Tensor:
+        axes = DotDimensionNumbers(lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[right_axis])
+        return xla.dot_general(left, right, axes, preferred_element_type=tf.float32)
+
+    @tf.custom_gradient
+    def function(a: tf.Tensor, b: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+        b = rounded(b)
+
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            upstream = rounded(upstream)
+            return product(upstream, b, 1), product(rounded(tf.transpose(a)), upstream, 0)
+
+        return product(rounded(a), b, 0), gradient
 
     return function(a, b)
 
