@@ -74,7 +74,7 @@ def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 
 def _narrow_matmul(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """a b with factors in `dtype` and sums in float32, which is what a CPU's matrix unit (AMX) computes."""
+    """a b with factors in `dtype` and sums in float32, as a CPU's bfloat16 instructions compute it."""
 
     def rounded(x: tf.Tensor) -> tf.Tensor:
         """Stored flat, which fixes it in row order. XLA multiplies any other order in float32."""

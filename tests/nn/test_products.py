@@ -1,0 +1,29 @@
+"""Matrix products in a narrow type, against numpy's products of the same rounded factors."""
+
+import numpy as np
+import pytest
+
+from flows.backend import tf
+from flows.nn import scope
+from flows.nn.products import matmul
+
+
+@pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float16], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("rows", [192, None], ids=["known rows", "unknown rows"])
+def test_a_compiled_narrow_product_rounds_its_factors_and_sums_in_float32(dtype, rows):
+    rng = np.random.default_rng(0)
+    a, b, upstream = (rng.normal(size=shape).astype("f4") for shape in [(192, 96), (96, 80), (192, 80)])
+
+    @tf.function(jit_compile=True, input_signature=[tf.TensorSpec([rows, 96]), tf.TensorSpec([96, 80])])
+    def product_and_gradients(a, b):
+        with tf.GradientTape() as tape, scope.using(network_dtype=dtype):
+            tape.watch([a, b])
+            product = matmul(a, b)
+        return product, *tape.gradient(product, [a, b], tf.constant(upstream))
+
+    found = product_and_gradients(a, b)
+    a, b, upstream = (x.astype(dtype.as_numpy_dtype).astype("f8") for x in (a, b, upstream))
+    for value, expected in zip(found, [a @ b, upstream @ b.T, a.T @ upstream], strict=True):
+        assert value.dtype == tf.float32
+        # Unrounded factors, or a rounded sum, would be off by 0.01 or more.
+        np.testing.assert_allclose(value, expected, atol=1e-4)
