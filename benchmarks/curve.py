@@ -37,8 +37,15 @@ def main(flags: Flags) -> None:
     )
     for number, (name, cpu_minutes, bpd) in enumerate(flags.point):
         axes.plot(cpu_minutes, bpd, "o", color="C1", label=None if number else "test images, after a run")
-        below = {"xytext": (0, -7), "textcoords": "offset points", "ha": "center", "va": "top"}
-        axes.annotate(f"{name}\n{bpd:.3f}", (cpu_minutes, bpd), size=8, **below)
+        axes.annotate(
+            f"{name}\n{bpd:.3f}",
+            (cpu_minutes, bpd),
+            xytext=(0, -7),
+            textcoords="offset points",
+            ha="center",
+            va="top",
+            size=8,
+        )
     for name, bpd in PUBLISHED.items():
         axes.axhline(bpd, color="grey", linestyle="--", linewidth=1)
         axes.text(
