@@ -92,10 +92,11 @@ def test_slow_work_is_no_stall():
 def test_a_job_suspended_as_a_whole_carries_on():
     with Job(scenario("steps", 3)) as job:
         job.wait_for("running")
-        for number, seconds in [(signal.SIGSTOP, 4), (signal.SIGCONT, 1), (signal.SIGTERM, 0)]:
+        for number, seconds in [(signal.SIGSTOP, 4), (signal.SIGCONT, 1)]:
             job.signal_rank(0, number)
             job.signal_rank(1, number)
             time.sleep(seconds)
+        job.signal_rank(0, signal.SIGTERM)
         assert "silent" not in job.finish(expect=75)
 
 
