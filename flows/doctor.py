@@ -77,27 +77,33 @@ def self_test(group: Group, megabytes: float, model: bool = True) -> Iterator[tu
     yield "all-reduce", f"correct; {size:g} MB in {seconds * 1e3:.1f} ms ({size / seconds:.0f} MB/s)"
 
 
+def small_model() -> tuple[Model, np.ndarray]:
+    """The truth for `differences_from_cpu`, with weights that float32 can hold, and some images for it."""
+    spec, rng = resolve_spec("flowpp-cifar10", (4, 4, 3), _SETTINGS), np.random.default_rng(0)
+    levels = rng.integers(0, 256, (4, *spec.shape), np.uint8)
+    exact = Model(spec, functools.partial(flowpp.construct, _DESIGN), precision="float64", plain=True)
+    exact.initialize(levels)
+    # Moved off the initial weights, at which the couplings ignore their networks.
+    weights = (exact.weights.numpy() + rng.normal(0, 0.03, exact.layout.size)).astype(np.float32)
+    exact.set_weights(tf.constant(weights, tf.float64))
+    return exact, levels
+
+
 def differences_from_cpu() -> tuple[float, float]:
     """How far a small model's log w (bits/dim) and gradient (relative) lie from the truth on this device.
 
     The device runs the model as training does. The truth is the textbook forms, uncompiled, in float64.
     """
-    spec, rng = resolve_spec("flowpp-cifar10", (4, 4, 3), _SETTINGS), np.random.default_rng(0)
-    construct = functools.partial(flowpp.construct, _DESIGN)
-    levels = rng.integers(0, 256, (4, *spec.shape), np.uint8)
     with tf.device("CPU:0"):
-        exact = Model(spec, construct, precision="float64", plain=True)
-        exact.initialize(levels)
-        # Moved off the initial weights, at which the couplings ignore their networks.
-        weights = (exact.weights.numpy() + rng.normal(0, 0.03, exact.layout.size)).astype(np.float32)
+        exact, levels = small_model()
         noise = draw_noise(exact.noise_shapes, 0, "draw", [(image, 0) for image in range(len(levels))])
-        wide = tf.constant(weights, tf.float64)
+        wide = tf.convert_to_tensor(exact.weights)
         with tf.GradientTape() as tape:
             tape.watch(wide)
             true_log_w = exact.forward(wide, levels, noise).log_weight
         true_gradient = tape.gradient(true_log_w, wide).numpy()
 
-    model = Model(spec, construct)
+    model, weights = Model(exact.spec, exact.code), wide.numpy().astype(np.float32)
 
     def step(weights: tf.Tensor, levels: tf.Tensor, *noise: tf.Tensor) -> list[tf.Tensor]:
         with scope.using(recompute=True):
