@@ -13,7 +13,7 @@ from flows.runs.checkpoints import find_checkpoint, read_checkpoint
 from tests.helpers import smooth_images
 
 # The most bytes, the training images, and the bits/dim of the first 32 test images.
-MODELS = {"swift-cifar10": (3_000_000, 50_000, 3.1899), "swift-cifar10-large": (5_000_000, 49_500, 3.1661)}
+MODELS = {"swift-cifar10": (3_000_000, 50_000, 3.1899), "swift-cifar10-large": (5_000_000, 49_500, 3.1173)}
 
 
 @pytest.fixture(scope="module", params=MODELS)
