@@ -38,7 +38,7 @@ def main(flags: Flags) -> None:
     for number, (name, cpu_minutes, bpd) in enumerate(flags.point):
         axes.plot(cpu_minutes, bpd, "o", color="C1", label=None if number else "test images, after a run")
         axes.annotate(
-            f"{name}\n{bpd:.3f}",
+            f"{name}\n{bpd}",
             (cpu_minutes, bpd),
             xytext=(0, -7),
             textcoords="offset points",
