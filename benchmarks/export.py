@@ -7,7 +7,6 @@ inputs and their true results. The truth is the textbook forms, uncompiled, in f
 `timed`, a file gets the gradient at the published size and batch, without inputs.
 """
 
-import functools
 import json
 import tempfile
 from collections.abc import Callable
@@ -62,7 +61,7 @@ def trace_as_for_a_gpu() -> None:
         backend.on_gpu()
 
 
-def stablehlo(function: Callable[..., Any], inputs: list[Any], tf32: bool = False) -> str:
+def stablehlo(function: Callable[..., Any], inputs: list[Any], tf32: bool) -> str:
     """`function` as one program. Each input stays an argument, whether or not it is used."""
     specs = [tf.TensorSpec(each.shape, each.dtype) for each in inputs]
     with backend.as_traced(), backend.tf32(tf32):
@@ -70,16 +69,16 @@ def stablehlo(function: Callable[..., Any], inputs: list[Any], tf32: bool = Fals
         return compiled.experimental_get_compiler_ir(*specs)(stage="stablehlo")
 
 
-def gradient_program(model: ModelGraphs, inputs: list[Any], keep_products: bool = True) -> str:
+def gradient_step(model: ModelGraphs) -> Callable[..., list[tf.Tensor]]:
     """The training step's own graph, from weights, images, dropout keys and noise to log w and gradient."""
-    gradients = Gradients(model)
+    gradients, keep_products = Gradients(model), True
 
     def step(weights: tf.Tensor, x: tf.Tensor, *random: tf.Tensor) -> list[tf.Tensor]:
         shares, condition = tf.ones(x.shape[:1]), tf.constant(model.checked_condition(None, x.shape[0]))
         gradient, terms = gradients._gradient_graph(keep_products, weights, shares, x, condition, *random)
         return [Terms(*tf.unstack(terms)).log_weight, gradient]
 
-    return stablehlo(step, inputs, model.precision == "tf32")
+    return step
 
 
 def exact_model(name: str, photographs: np.ndarray) -> tuple[Model, np.ndarray]:
@@ -116,18 +115,20 @@ def checked_programs(exact: Model, x: np.ndarray) -> dict[str, Any]:
 
     programs = {}
 
-    def add(name: str, export: Callable[[list[Any]], str], inputs: list[str], results: list[str]) -> None:
-        text = export([arrays[each] for each in inputs])
+    def add(name: str, function: Callable[..., Any], inputs: list[str], results: list[str]) -> None:
+        text = stablehlo(function, [arrays[each] for each in inputs], tf32=name == "tf32")
         programs[name] = {"text": text, "inputs": inputs, "results": results}
 
     for precision in PRECISIONS:
-        export = functools.partial(gradient_program, ModelGraphs(exact.spec, exact.code, precision))
-        add(precision, export, ["weights", "x", "keys", *noises], ["training log w", "gradient"])
+        step = gradient_step(ModelGraphs(exact.spec, exact.code, precision))
+        add(precision, step, ["weights", "x", "keys", *noises], ["training log w", "gradient"])
     model = ModelGraphs(exact.spec, exact.code)
-    evaluate = functools.partial(stablehlo, lambda w, x, *noise: model.forward(w, x, noise).log_weight)
+
+    def evaluate(weights: tf.Tensor, x: tf.Tensor, *noise: tf.Tensor) -> tf.Tensor:
+        return model.forward(weights, x, noise).log_weight
+
     add("evaluation", evaluate, ["weights", "x", *noises], ["log w"])
-    generate = functools.partial(stablehlo, lambda w, latents: model.generate(w, latents))
-    add("sampling", generate, ["weights", "latents"], ["pixels"])
+    add("sampling", lambda w, latents: model.generate(w, latents), ["weights", "latents"], ["pixels"])
     return arrays | {"about": json.dumps({"programs": programs, "dims": exact.dims, "stride": stride})}
 
 
@@ -145,7 +146,8 @@ def timed_programs(name: str) -> dict[str, Any]:
             *noise,
         ]
         shapes = [(tuple(each.shape), tf.as_dtype(each.dtype).name) for each in inputs]
-        programs[precision] = {"text": gradient_program(model, inputs), "shapes": shapes}
+        text = stablehlo(gradient_step(model), inputs, tf32=precision == "tf32")
+        programs[precision] = {"text": text, "shapes": shapes}
     return {"about": json.dumps({"programs": programs})}
 
 
